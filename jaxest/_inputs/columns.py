@@ -1,0 +1,113 @@
+"""One column of the user's data, converted on first use."""
+
+import datetime
+import functools
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from jaxest._arrays import Array, is_traced, namespace
+
+
+class Column:
+    """`source` is a Narwhals or native series, an array, a list or a tracer."""
+
+    def __init__(self, name: Any, source: Any) -> None:
+        self.name = name
+        self.source = source
+
+    @property
+    def title(self) -> str:
+        return "the data" if self.name == "" else f"column {self.name!r}"
+
+    @property
+    def traced(self) -> bool:
+        return hasattr(self.source, "aval") and is_traced(self.source)
+
+    @functools.cached_property
+    def raw(self) -> Array:
+        """The values as an array of their own type, with missing ones as NaN or None."""
+        if self.traced:
+            return self.source
+        source = nw.from_native(self.source, eager_only=True, allow_series=True, pass_through=True)
+        if isinstance(source, nw.Series | nw.DataFrame):
+            source = source.to_numpy()
+        if np.ma.isMaskedArray(source):
+            source = np.where(source.mask, None, source.data.astype(object))
+        try:
+            values = np.asarray(source)
+            if values.dtype == object and values.ndim == 1 and len(values) and np.ndim(values[0]):
+                return np.stack(list(values))
+        except ValueError as error:
+            raise ValueError(f"The rows of {self.title} differ in length. Pad them to one length.") from error
+        return values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Known without converting a series, unless its cells may hold arrays."""
+        if isinstance(self.source, nw.Series) and not _may_nest(self.source.dtype):
+            return (len(self.source),)
+        try:
+            return self.raw.shape
+        except ValueError:  # raised again if the model reads the column
+            return (len(self.source),)
+
+    @functools.cached_property
+    def floats(self) -> Array:
+        """A float64 copy, with NaN for what is missing."""
+        values = self.raw
+        if values.ndim == 0:
+            raise ValueError(
+                f"Expected one value a row, but {self.title} is the single value {self.source!r}. "
+                "Repeat it for every row, or let the model close over it."
+            )
+        if values.dtype.kind in "biuf":
+            return values.astype(np.float64)
+        if values.dtype.kind == "c":
+            raise TypeError(f"Found complex numbers in {self.title}. Split it into real and imaginary parts.")
+        if values.dtype.kind in "mM":
+            raise self._not_numbers(values.flat[0], 0)
+        import pandas as pd
+
+        cells = np.where(pd.isna(values), np.nan, values.astype(object))
+        for position, cell in enumerate(cells.flat):
+            if isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
+                raise self._not_numbers(cell, position * len(cells) // cells.size)
+        return cells.astype(np.float64)
+
+    @property
+    def missing(self) -> Array:
+        """For each row, whether it lacks a value."""
+        values = self.floats
+        return namespace(values).isnan(values).any(axis=tuple(range(1, values.ndim)))
+
+    @property
+    def discrete_dtype(self) -> type | None:
+        """The type in which the model can use the column as an index or a flag, if there is one."""
+        if self.raw.dtype.kind in "biu":
+            return np.bool_ if self.raw.dtype.kind == "b" else np.int64
+        if self.traced:
+            return None
+        present = ~np.isnan(self.floats)
+        if not (self.floats[present] % 1 == 0).all():
+            return None
+        flags = self.raw.dtype == object and all(isinstance(v, bool | np.bool_) for v in self.raw[present])
+        return np.bool_ if flags else np.int64
+
+    def _not_numbers(self, cell: Any, row: int) -> TypeError:
+        if isinstance(cell, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+            found, remedy = "dates or durations", "Convert them to numbers, such as days since a start."
+        elif isinstance(cell, str | bytes):
+            found = "text"
+            remedy = "Recode categories as 0/1 columns or integer codes; parse numbers with pd.to_numeric."
+        else:
+            found, remedy = f"{type(cell).__name__} objects", "Convert them to numbers."
+        shown = repr(str(cell)) if isinstance(cell, str) else cell
+        return TypeError(
+            f"Found {found} in {self.title} ({shown} in row {row}), where numbers are needed. {remedy}"
+        )
+
+
+def _may_nest(dtype: Any) -> bool:
+    return dtype == nw.Object or dtype.is_nested()

@@ -1,0 +1,175 @@
+"""The user's data as named columns, whatever held them."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from jaxest._arrays import Array, PyTree
+from jaxest._inputs.columns import Column
+from jaxest._inputs.trees import Structure, flatten
+from jaxest._inputs.wording import suggestion
+
+
+class Table:
+    """Columns and the shape in which the model receives them. Nothing is converted until it is read."""
+
+    def __init__(self, data: Any) -> None:
+        self.index = _pandas_index(data)
+        frame = nw.from_native(data, pass_through=True)
+        if isinstance(frame, nw.LazyFrame):
+            frame = frame.collect()
+        if isinstance(frame, nw.DataFrame):
+            # The copy shares the columns, but does not follow a later sort or assignment in place.
+            frame = frame.clone() if self.index is None else nw.from_native(data.copy(deep=False))
+            self.structure = Structure(tuple(frame.columns), (Structure(),) * len(frame.columns))
+            self.columns = [Column(series.name, series) for series in frame.iter_columns()]
+        else:
+            if isinstance(data, np.ndarray) and data.dtype.names:
+                data = {name: data[name] for name in data.dtype.names}
+            self.structure, leaves = flatten(data, _is_column)
+            self.columns = [Column(path, leaf) for path, leaf in leaves]
+            self.index = self._shared_index()
+        if not self.columns:
+            raise ValueError(
+                "The data have no rows and no columns. Pass a frame, a dict of arrays or an array."
+            )
+
+    def _shared_index(self) -> Any:
+        indexed = [column for column in self.columns if _pandas_index(column.source) is not None]
+        for column in indexed[1:]:
+            _check_order(indexed[0].source.index, column.source.index, column.title)
+        return indexed[0].source.index if indexed else None
+
+    @property
+    def is_one_array(self) -> bool:
+        return self.structure.node is None
+
+    def position(self, name: Any, option: str) -> int:
+        names = [column.name for column in self.columns]
+        if self.is_one_array:
+            raise ValueError(f"{option} names the column {name!r}, but the data are one array with no names.")
+        if name not in names:
+            raise ValueError(f"{option} names {name!r}, which is not a column. {suggestion(name, names)}")
+        return names.index(name)
+
+    def count_rows(self, used: Sequence[Column]) -> int:
+        first, *others = used or self.columns[:1]
+        n = len(first.floats) if used or not first.shape else first.shape[0]
+        for column in others:
+            if len(column.floats) != n:
+                raise ValueError(
+                    f"The columns differ in length: {first.name!r} has {n} rows and {column.name!r} has "
+                    f"{len(column.floats)}. The first axis of every column must be the rows."
+                )
+        if n == 0:
+            raise ValueError("The data have no rows. Check the filter or the file that they came from.")
+        return n
+
+    def view(self, values: Sequence[Array], on_read: Callable[[int], None]) -> PyTree:
+        """What the model receives. `on_read(i)` is called when it takes column i."""
+        cells = [_Cell(i, value, on_read) for i, value in enumerate(values)]
+        return _opened(self.structure.build(iter(cells), Row))
+
+
+def option_column(table: Table | None, given: Any, option: str, n: int) -> Column:
+    """The column that an option such as `freq_weights=` names or holds."""
+    if not isinstance(given, str):
+        column = Column(getattr(given, "name", None) or option.rstrip("="), given)
+        _check_order(table and table.index, _pandas_index(given), option)
+    elif table is None:
+        raise ValueError(
+            f"A fit to traced data keeps only the columns that it used. Pass {option} as an array."
+        )
+    else:
+        column = table.columns[table.position(given, option)]
+    if column.shape != (n,):
+        raise ValueError(f"{option} needs one value for each of the {n} rows, but has shape {column.shape}.")
+    return column
+
+
+class _Cell:
+    def __init__(self, position: int, value: Array, on_read: Callable[[int], None]) -> None:
+        self.position, self.value, self.on_read = position, value, on_read
+
+
+def _opened(tree: PyTree) -> PyTree:
+    def read(leaf: Any) -> Any:
+        if not isinstance(leaf, _Cell):
+            return leaf
+        leaf.on_read(leaf.position)
+        return leaf.value
+
+    return jax.tree.map(read, tree, is_leaf=lambda node: isinstance(node, Row))
+
+
+class UnknownColumn(KeyError, ValueError):
+    """A `KeyError`, as a mapping must raise, and a `ValueError`, as bad arguments do."""
+
+    __str__ = ValueError.__str__
+
+
+@jax.tree_util.register_pytree_node_class
+class Row(Mapping):
+    """A read-only mapping that checks a column at the moment the model takes it."""
+
+    def __init__(self, cells: dict) -> None:
+        self._cells = cells
+
+    def __getitem__(self, name: Any) -> Any:
+        if isinstance(name, list):
+            raise TypeError(f"Take one column at a time: jnp.stack([row[name] for name in {name}], axis=-1).")
+        if name not in self._cells:
+            raise UnknownColumn(f"The model reads {name!r}, which is not a column. {suggestion(name, self)}")
+        return _opened(self._cells[name])
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self._cells
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._cells)
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """Passing the whole row to `scan` or `jit` passes its numeric columns."""
+        numeric = {}
+        for name in self._cells:
+            try:
+                numeric[name] = self[name]
+            except TypeError:
+                continue
+        return list(numeric.values()), tuple(numeric)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, ...], values: Sequence[Any]) -> "Row":
+        return cls(dict(zip(names, values)))
+
+
+def _is_column(node: Any) -> bool:
+    """A list of numbers, or of lists of them, is one column. A list or tuple of arrays is a pytree."""
+    if type(node) not in (list, tuple):
+        return False
+    if len(node) and type(node) is list and type(node[0]) in (list, tuple):
+        return True
+    return not len(node) or node[0] is None or isinstance(node[0], numbers.Number | str | np.generic)
+
+
+def _pandas_index(data: Any) -> Any:
+    is_pandas = nw.dependencies.is_pandas_dataframe(data) or nw.dependencies.is_pandas_series(data)
+    return data.index if is_pandas else None
+
+
+def _check_order(index: Any, other: Any, title: str) -> None:
+    """Rows are matched by position, which is wrong for a series that pandas would have reordered."""
+    if index is None or other is None or len(index) != len(other) or index.equals(other):
+        return
+    if other.isin(index).all():
+        raise ValueError(
+            f"The index of {title} has the data's row labels in another order. Align it with "
+            ".reindex(), or pass .to_numpy() if the rows do match by position."
+        )

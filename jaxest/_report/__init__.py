@@ -1,0 +1,1 @@
+"""Plain tables as text and as HTML. Nothing here computes a statistic."""

@@ -1,0 +1,50 @@
+"""The solver under a transformation, differentiated by the implicit function theorem."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxest._arrays import Array
+from jaxest._solving.newton import Limits
+from jaxest._solving.problem import Problem
+from jaxest._solving.solve import CONVERGED, Solution, solve
+
+
+@jax.jit
+def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
+    """`solve`, with derivatives of any order in the data, the weights and the model's closure."""
+    found = solve(*lax.stop_gradient((problem, start)), limits)
+    valid = (found.status == CONVERGED) & ~found.at_kink.any()
+    root, k = jnp.nan_to_num(found.root), len(start)
+
+    # A row of weight zero still has a derivative in its weight, unless its term is not finite.
+    everyone = jnp.ones(len(problem.weights), bool)
+    present = (problem.weights != 0) | jnp.isfinite(problem.terms(found.near, problem.columns, everyone))
+
+    def gradient(z: Array) -> Array:
+        return problem.gradient(found.near + root @ z, problem.columns, problem.weights, present)[0] @ root
+
+    def hessian(z: Array) -> Array:
+        return problem.along(gradient, z, jnp.eye(k))[1]
+
+    # `root` has a zero column for each coordinate on a bound. Unit curvature keeps those still.
+    origin = jnp.zeros(k)
+    filler = jnp.diag((root == 0).all(0).astype(float))
+
+    def tangent_solve(linear: object, tangent: Array) -> Array:
+        return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent) * jnp.where(valid, 1.0, jnp.nan)  # type: ignore[arg-type]
+
+    z = lax.custom_root(lambda z: gradient(z) + filler @ z, origin, lambda _, z: z, tangent_solve)
+    x, near = found.x + root @ z, found.near + root @ z
+    refined = jax.scipy.linalg.solve_triangular(
+        jnp.linalg.cholesky(hessian(z) + filler), root.T, lower=True
+    ).T
+    value = problem.weights @ problem.terms(near, problem.columns, present)
+    return found._replace(
+        x=x,
+        near=near,
+        root=jnp.where(valid, refined, found.root),
+        flat=problem.flat(x),
+        jacobian=jax.jacfwd(problem.flat)(x),
+        value=value,
+    )

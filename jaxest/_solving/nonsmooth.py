@@ -1,0 +1,115 @@
+"""Optima that Newton's method cannot finish: at the edge of the support, or at a kink."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxest._arrays import EPS, Array, choose, map_rows, namespace, norm, while_loop
+from jaxest._solving.newton import Point
+from jaxest._solving.problem import Problem, evaluate
+from jaxest._solving.quadratic import Frame
+
+
+def _probe_lengths(problem: Problem, frame: Frame, fraction: float) -> Array:
+    """For each coordinate, `fraction` of the move that changes a typical term by about its size."""
+    reach = (frame.magnitude / problem.total_weight / frame.diagonal) ** 0.5
+    return fraction * reach + 64 * EPS * abs(frame.x)
+
+
+def find_wall(problem: Problem, frame: Frame) -> tuple[Array, Array, Array]:
+    """Looks for one coordinate that cannot go downhill because the objective ends there.
+
+    Returns which it is, if any, and bounds that hold it. A wall that lies across several coordinates is no
+    bound on any of them.
+    """
+    xp = namespace(frame)
+    moves = -xp.sign(frame.gradient) * _probe_lengths(problem, frame, 1e-9)
+
+    def ends(move: Array) -> Array:
+        return ~xp.isfinite(evaluate(problem, frame.x + move, frame.basis).value)
+
+    inside = (frame.x + moves > problem.lower) & (frame.x + moves < problem.upper)
+    blocked = map_rows(ends, xp.diag(moves * inside))
+    blocked = blocked & (blocked.sum() == 1)
+
+    def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        good, bad, count = state
+        middle = (good + bad) / 2
+        return *choose(ends(middle - frame.x), (good, middle), (middle, bad)), count + 1
+
+    bracket = (frame.x, frame.x + moves * blocked, xp.zeros((), int))
+    wall = while_loop(lambda state: blocked.any() & (state[2] < 40), halve, bracket)[0]
+    lower = xp.where(blocked & (moves < 0), wall, problem.lower)
+    return blocked, lower, xp.where(blocked & (moves > 0), wall, problem.upper)
+
+
+class _Descent(NamedTuple):
+    x: Array
+    value: Array
+    slope: Array
+    inverse: Array
+    length: Array
+    shortest: Array
+    longest: Array
+    idle: Array
+    """Evaluations since the objective last fell by more than rounding."""
+    count: Array
+
+
+def descend_kinks(problem: Problem, point: Point, needed: Array) -> tuple[Array, Array]:
+    """BFGS with a weak Wolfe line search, which converges at kinks (Lewis and Overton, 2013).
+
+    Returns the point, and whether the objective stopped falling within the budget.
+    """
+    frame, model = point
+    xp, k = namespace(point), len(frame.x)
+    axes = model.axes * ~model.idle
+    patience, budget = 40 + 10 * k, 2000 + 1000 * k
+    zero, one = xp.zeros(()), xp.ones(())
+
+    def advance(state: _Descent) -> _Descent:
+        step = -state.length * (state.inverse @ state.slope)
+        trial = state.x + axes @ step
+        found = evaluate(problem, trial, frame.basis)
+        slope, rate = found.gradient @ axes, state.slope @ step
+        inside = ((trial > problem.lower) & (trial < problem.upper)).all() & xp.isfinite(slope).all()
+        fell = inside & (found.value <= state.value + 1e-4 * rate) & (rate < 0)
+        turned = slope @ step >= 0.5 * rate
+
+        shortest = xp.where(fell, state.length, state.shortest)
+        longest = xp.where(fell, state.longest, state.length)
+        length = xp.where(xp.isinf(longest), 2 * shortest, (shortest + longest) / 2)
+        searching = state._replace(length=length, shortest=shortest, longest=longest, idle=state.idle + 1)
+
+        change = slope - state.slope
+        turn = np.eye(k) - xp.outer(step, change) / (step @ change)
+        inverse = turn @ state.inverse @ turn.T + xp.outer(step, step) / (step @ change)
+        gained = state.value - found.value > 4 * EPS * frame.magnitude
+        idle = xp.where(gained, 0, state.idle + 1)
+        moved = _Descent(trial, found.value, slope, inverse, one, zero, np.inf * one, idle, state.count)
+        return choose(fell & turned, moved, searching)._replace(count=state.count + 1)
+
+    count = xp.zeros((), int)
+    first = _Descent(
+        frame.x, frame.value, frame.gradient @ axes, np.eye(k), one, zero, np.inf * one, count, count
+    )
+    last = while_loop(lambda s: needed & (s.idle < patience) & (s.count < budget), advance, first)
+    return last.x, last.count < budget
+
+
+def find_kinks(problem: Problem, frame: Frame) -> Array:
+    """For each coordinate, whether the objective has a corner along it, or is level between two."""
+    xp = namespace(frame)
+    lengths = _probe_lengths(problem, frame, 1e-6)
+    lengths = xp.minimum(lengths, xp.minimum(frame.x - problem.lower, problem.upper - frame.x) / 2)
+
+    def jump(move: Array) -> Array:
+        ahead, behind = (evaluate(problem, frame.x + side * move, frame.basis).gradient for side in (1, -1))
+        return (ahead - behind) @ move / 2
+
+    bend, outer = (
+        ((matrix @ frame.inverse) * frame.inverse).sum(0) for matrix in (frame.hessian, frame.outer)
+    )
+    corner = map_rows(jump, xp.diag(lengths)) > 30 * lengths**2 * frame.diagonal
+    moves_terms = outer * problem.total_weight > 0.5 * frame.magnitude * frame.diagonal
+    return corner | (moves_terms & (abs(bend) < 1e-9 * frame.diagonal))

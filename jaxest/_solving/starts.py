@@ -1,0 +1,44 @@
+"""Solving from several starts."""
+
+import jax
+import numpy as np
+
+from jaxest._arrays import Array, map_rows, namespace, transformed
+from jaxest._solving.implicit import solve_traced
+from jaxest._solving.newton import Limits
+from jaxest._solving.problem import Problem, evaluate
+from jaxest._solving.solve import CONVERGED, Solution, solve
+
+
+def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
+    """The lowest optimum reached from the rows of `starts`, or the first failure if there is none."""
+    solver = solve_traced if transformed() else solve
+    if len(starts) == 1:
+        return solver(problem, starts[0], limits)
+    solutions = map_rows(
+        lambda start: solver(problem, start, limits), jax.numpy.asarray(starts) if transformed() else starts
+    )
+    xp = namespace(solutions)
+    values = xp.where(solutions.status == CONVERGED, solutions.value, np.inf)
+    # Of equal optima, such as mirror images, the earliest wins.
+    best = (values <= values.min() + 1e-10 * abs(values.min())).argmax()
+    return jax.tree.map(lambda leaf: leaf[best], solutions)
+
+
+def scattered_starts(problem: Problem, start: Array, count: int) -> Array:
+    """`start`, then fixed pseudo-random points around it."""
+    outer = evaluate(problem, start, np.eye(len(start))).outer.diagonal()
+    xp, noise = namespace(start, outer), np.random.default_rng(0).standard_normal((count - 1, len(start)))
+    # An unbounded coordinate moves by about its size, plus what changes a row's term by about one.
+    reach = xp.nan_to_num((problem.total_weight / outer) ** 0.5, nan=1.0, posinf=1.0)
+    above, below, odds = start - problem.lower, problem.upper - start, np.exp(noise)
+    points = xp.select(
+        [xp.isfinite(above + below), xp.isfinite(above), xp.isfinite(below)],
+        [
+            problem.lower + (above + below) / (1 + below / above / odds),
+            problem.lower + above * odds,
+            problem.upper - below * odds,
+        ],
+        start + noise * (abs(start) + reach),
+    )
+    return xp.concatenate([start[None], points])

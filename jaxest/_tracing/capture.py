@@ -1,0 +1,139 @@
+"""Captures a Python function as a program and the values that it closed over.
+
+Every call traces afresh, so nothing goes stale. Traces with the same structure share one `Program`, and
+`jax.jit` keys its compiled code on that object.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxest._arrays import Array, is_traced
+from jaxest._tracing.fingerprint import fingerprint, is_setting
+from jaxest._tracing.jaxprs import evaluate, run, variables, walk, widened
+from jaxest._tracing.repairs import is_narrow, repair
+
+_SWITCHES = frozenset(
+    {"abs", "max", "min", "clamp", "sign", "lt", "le", "gt", "ge", "reduce_max", "reduce_min", "sort"}
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A trace with calls inlined and repairs made. Its inputs are the closure, then the arguments."""
+
+    closed: ClosedJaxpr
+    closure_size: int
+
+    @functools.cached_property
+    def primitives(self) -> frozenset[str]:
+        return frozenset(eqn.primitive.name for eqn in walk(self.closed.jaxpr))
+
+    @functools.cached_property
+    def may_have_kinks(self) -> bool:
+        """Whether the first argument reaches a comparison, outside functions that define a derivative."""
+        jaxpr = self.closed.jaxpr
+        moving = {jaxpr.invars[self.closure_size]}
+        for eqn in jaxpr.eqns:
+            if not moving.intersection(variables(eqn.invars)):
+                continue
+            moving.update(eqn.outvars)
+        # What feeds only a `stop_gradient`, such as the shift inside `logsumexp`, bends nothing.
+        live = set(variables(jaxpr.outvars))
+        for eqn in reversed(jaxpr.eqns):
+            if eqn.primitive.name == "stop_gradient" or not (live & moving).intersection(eqn.outvars):
+                continue
+            if _switches(eqn):
+                return True
+            live.update(variables(eqn.invars))
+        return False
+
+
+def _switches(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name in ("scan", "while", "cond"):
+        bodies = jax.extend.core.jaxprs_in_params(eqn.params)
+        return any(_switches(inner) for body in bodies for inner in body.eqns)
+    return eqn.primitive.name in _SWITCHES and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Captured:
+    """A function of arrays with one output, as it was when captured."""
+
+    program: Program = dataclasses.field(metadata={"static": True})
+    closure: tuple[Array, ...]
+
+    def __call__(self, *args: Array) -> Array:
+        return evaluate(self.program.closed, [*self.closure, *args])[0]
+
+
+def trace(fn: Callable[..., Array], *args: jax.ShapeDtypeStruct) -> ClosedJaxpr:
+    def once() -> ClosedJaxpr:
+        return jax.make_jaxpr(lambda *inputs: fn(*inputs))(*args)  # a new lambda, which JAX has not cached
+
+    closed = once()
+    # JAX remembers a NumPy array's float32 form for as long as any 32-bit trace of it lives.
+    if any(is_narrow(const) and not isinstance(const, jax.Array) for const in closed.consts):
+        del closed
+        jax.clear_caches()
+        return once()
+    return closed
+
+
+def used_inputs(closed: ClosedJaxpr) -> list[bool]:
+    """For each argument, whether the output depends on it."""
+    used = dce_jaxpr(closed.jaxpr, [True])[1]
+    return list(used[len(used) - len(closed.in_avals) :])
+
+
+def capture(closed: ClosedJaxpr, keep: Sequence[bool] | None = None) -> Captured:
+    """Separates a trace into program and closure. Arguments that are not kept must be unused."""
+    jaxpr = closed.jaxpr
+    keep = [True] * len(jaxpr.invars) if keep is None else keep
+    settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_setting(eqn, atom)]
+    closure = (np.array(settings), *map(_snapshot, closed.consts))
+    key = _Key((fingerprint(jaxpr, settings=True), tuple(keep)), (jaxpr, closure, keep))
+    return Captured(_program(key), closure)
+
+
+def _snapshot(const: Any) -> Array:
+    if isinstance(const, jax.Array) or is_traced(const):
+        return const.astype(np.float64) if is_narrow(const) else const
+    return np.array(const, widened(const.dtype))
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Key:
+    structure: Hashable
+    source: Any = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _program(key: _Key) -> Program:
+    # The cache must not keep the first trace: it would pin the user's arrays in their float64 form.
+    (jaxpr, closure, keep), key.source = key.source, None
+    arguments = [var for var, kept in zip(jaxpr.invars, keep) if kept]
+    unused = [var for var, kept in zip(jaxpr.invars, keep) if not kept]
+
+    def rewritten(settings: Array, *inputs: Array) -> list[Array]:
+        positions = iter(range(len(settings)))
+
+        def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
+            pairs = zip(eqn.invars, values)
+            return repair(eqn, [settings[next(positions)] if is_setting(eqn, a) else v for a, v in pairs])
+
+        known = dict(zip([*jaxpr.constvars, *arguments], inputs, strict=True))
+        known.update((var, jnp.zeros(var.aval.shape, var.aval.dtype)) for var in unused)
+        return run(jaxpr.eqns, known, jaxpr.outvars, rule)
+
+    avals = [*closure, *(var.aval for var in arguments)]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    return Program(jax.make_jaxpr(rewritten)(*shapes), len(closure))

@@ -1,0 +1,94 @@
+"""Walks and re-evaluates jaxprs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jaxest._arrays import Array
+
+Rule = Callable[[JaxprEqn, list[Array]], list[Array]]
+"""Gives the outputs of an equation from the values of its inputs."""
+
+CALLS = frozenset({"jit", "closed_call"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CONTROL_FLOW = frozenset({"scan", "while", "cond"})
+
+
+def bind(eqn: JaxprEqn, inputs: list[Array], **changed: Any) -> list[Array]:
+    """The rule that changes nothing but the parameters given."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changed})
+    outputs = eqn.primitive.bind(*inputs, **params)
+    return outputs if eqn.primitive.multiple_results else [outputs]
+
+
+def run(
+    eqns: Iterable[JaxprEqn], known: Mapping[Var, Array], wanted: Sequence[Any], rule: Rule = bind
+) -> list[Array]:
+    """Evaluates equations in order. A variable in `known` keeps that value even if one computes it."""
+    values = dict(known)
+
+    def read(atom: Any) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for eqn in eqns:
+        for var, value in zip(eqn.outvars, rule(eqn, [read(atom) for atom in eqn.invars])):
+            values.setdefault(var, value)
+    return [read(atom) for atom in wanted]
+
+
+def evaluate(closed: ClosedJaxpr, inputs: Sequence[Array], rule: Rule = bind) -> list[Array]:
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+    return run(jaxpr.eqns, known, jaxpr.outvars, rule)
+
+
+def body_of(eqn: JaxprEqn) -> ClosedJaxpr:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule) -> list[Array]:
+    """Evaluates an equation with `rule` applied inside it. Calls are inlined; custom derivatives stay."""
+    if eqn.primitive.name in CALLS:
+        return evaluate(body_of(eqn), inputs, rule)
+    if eqn.primitive.name not in CONTROL_FLOW:
+        return bind(eqn, inputs)
+
+    def retrace(body: Any) -> Any:
+        if isinstance(body, tuple):
+            return tuple(map(retrace, body))
+        shapes = [jax.ShapeDtypeStruct(aval.shape, widened(aval.dtype)) for aval in body.in_avals]
+        return jax.make_jaxpr(lambda *args: evaluate(body, args, rule))(*shapes)
+
+    bodies = {"jaxpr", "body_jaxpr", "cond_jaxpr", "branches"} & eqn.params.keys()
+    return bind(eqn, inputs, **{name: retrace(eqn.params[name]) for name in bodies})
+
+
+def widened(dtype: Any) -> Any:
+    return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, np.floating) else dtype
+
+
+def walk(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from walk(inner)
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def needed_for(eqns: Sequence[JaxprEqn], wanted: Iterable[Any], given: Iterable[Var] = ()) -> list[JaxprEqn]:
+    """The equations that compute `wanted` when the values of `given` are known."""
+    known = set(given)
+    live = set(variables(wanted)) - known
+    kept = []
+    for eqn in reversed(eqns):
+        if live.intersection(eqn.outvars):
+            kept.append(eqn)
+            live.update(var for var in variables(eqn.invars) if var not in known)
+    return kept[::-1]
