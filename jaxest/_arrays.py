@@ -20,6 +20,8 @@ EPS = float(np.finfo(np.float64).eps)
 
 
 def is_traced(*trees: PyTree) -> bool:
+    if len(trees) == 1 and isinstance(trees[0], np.ndarray | np.generic):  # the solver's hot path
+        return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 

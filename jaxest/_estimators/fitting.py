@@ -18,11 +18,11 @@ from jaxest._results.origin import Inputs, Origin
 from jaxest._solving.diagnosis import check_indices, diagnose
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
-from jaxest._solving.solve import CONVERGED, NONFINITE, STATUSES
+from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES
 from jaxest._solving.starts import best_solution, scattered_starts
 
 TOL = 1e-8
-MAX_STEPS = 500
+MAX_STEPS = 1000
 _MOST_PARAMETERS = 5000
 
 

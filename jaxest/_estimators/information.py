@@ -13,7 +13,7 @@ from jaxest._inputs.parameters import read_parameters
 from jaxest._inputs.wording import check_choice, rows_phrase
 from jaxest._results.fit import Fit
 from jaxest._solving.diagnosis import check_indices
-from jaxest._solving.newton import generic_vector
+from jaxest._solving.steps import generic_vector
 from jaxest._solving.problem import Problem, evaluate, row_terms, scores
 from jaxest._tracing.scope import float64
 

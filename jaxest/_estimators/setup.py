@@ -68,7 +68,16 @@ def set_up(
     if not transformed():  # once, not for every pass
         columns, weights = jax.device_put((columns, weights))
     problem = Problem(
-        model.captured, chart, columns, weights, lower, upper, per_row, is_likelihood, may_skip_rows
+        model.captured,
+        chart,
+        columns,
+        weights,
+        sampling.weights.sum(),
+        lower,
+        upper,
+        per_row,
+        is_likelihood,
+        may_skip_rows,
     )
     labels = Labels(parameters.layout.names, [column.title for column in model.used], sampling.positions)
     return Setup(problem, sampling, table, labels)

@@ -77,13 +77,16 @@ class Layout:
     def size(self) -> int:
         return sum(leaf.free for leaf in self.leaves)
 
-    def tree(self, flat: Array, fixed_values: Array | None = None) -> PyTree:
+    def tree(self, flat: Array) -> PyTree:
         """The pytree whose free entries are the last axis of `flat`."""
-        fixed_values = self.fixed_values if fixed_values is None else fixed_values
         free = split(flat, [leaf.free for leaf in self.leaves])
-        fixed = split(fixed_values, [leaf.listed - leaf.free for leaf in self.leaves])
+        fixed = split(self.fixed_values, [leaf.listed - leaf.free for leaf in self.leaves])
         arrays = (leaf.fill(*parts) for leaf, *parts in zip(self.leaves, free, fixed))
         return self.structure.build(array[()] if isinstance(array, np.ndarray) else array for array in arrays)
+
+    def spread(self, flat: Array) -> PyTree:
+        """Errors or biases as a pytree: they are 0 for the fixed entries."""
+        return dataclasses.replace(self, fixed_values=np.zeros(self.fixed_values.shape)).tree(flat)
 
 
 def split(flat: Array, sizes: Sequence[int]) -> list[Array]:

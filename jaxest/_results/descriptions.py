@@ -13,7 +13,7 @@ from jaxest._report import report
 from jaxest._report.report import Report
 from jaxest._results.origin import Origin
 from jaxest._results.result import in_error_units
-from jaxest._solving.solve import CONVERGED, STATUSES
+from jaxest._solving.verdict import CONVERGED, STATUSES
 
 
 def estimate_report(

@@ -17,18 +17,18 @@ from jaxest._inputs.parameters import read_parameters
 from jaxest._inputs.wording import check_choice, check_level, quoted, suggestion
 from jaxest._report.report import Report
 from jaxest._results import descriptions
-from jaxest._results.functions import capture_function, value_and_jacobian
+from jaxest._results.bootstrap import Bootstrap
+from jaxest._results.functions import capture_function, on_each, value_and_jacobian
+from jaxest._results.resample import resample
 from jaxest._results.origin import Origin
 from jaxest._results.result import Result, plain, summary_frame
 from jaxest._results.test import Test
-from jaxest._solving.solve import CONVERGED, STATUSES
+from jaxest._solving.verdict import CONVERGED, STATUSES
 from jaxest._tracing.capture import Captured
 from jaxest._tracing.scope import float64
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from jaxest._results.bootstrap import Bootstrap
 
 # For each scale of `delta`: the range that it maps to the real line, and the value that it maps to zero.
 _SCALES = {
@@ -83,8 +83,7 @@ class Estimate(Result):
     @property
     def se(self) -> PyTree:
         """The standard errors, shaped like `params`. A fixed entry's is 0."""
-        layout = self._state.layout
-        return layout.tree(self._linear.se, np.zeros(layout.fixed_values.shape))
+        return self._state.layout.spread(self._linear.se)
 
     @property
     def names(self) -> list[str]:
@@ -186,17 +185,18 @@ class Estimate(Result):
         cluster: Any = None,
         seed: Any = 0,
         progress: bool = True,
-    ) -> "Bootstrap":
+    ) -> Bootstrap:
         """Refits the model to resamples of the rows, or of the clusters if the fit has them.
 
         `cluster` names other clusters, as a column or an array. Replicate i depends only on `seed` and i.
         With `progress`, a run that lasts over two seconds shows a bar on standard error.
         """
-        from jaxest._results.bootstrap import run_bootstrap
-
         self._require_single(".bootstrap()")
-        self._require_origin(".bootstrap()")
-        return run_bootstrap(self, replicates, scheme, cluster, seed, progress)
+        origin = self._require_origin(".bootstrap()")
+        refits, pairs, sampling = resample(origin, replicates, scheme, cluster, seed, progress)
+        for fn in self._state.maps:
+            refits = refits._replace(flat=np.asarray(on_each(fn, refits.flat)))
+        return Bootstrap(self, refits, pairs, sampling)
 
     @property
     def _linear(self) -> Linearisation:

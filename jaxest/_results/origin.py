@@ -16,7 +16,7 @@ from jaxest._inputs.table import Table
 from jaxest._inputs.wording import listing, quoted
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, scores
-from jaxest._solving.solve import Solution
+from jaxest._solving.verdict import Solution
 
 
 @jax.tree_util.register_pytree_node_class

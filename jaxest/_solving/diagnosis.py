@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxest._arrays import Array
 from jaxest._inputs.wording import listing, quoted, rows_phrase
 from jaxest._solving.problem import Columns, Problem, evaluate, row_terms
-from jaxest._solving.solve import DIVERGED, NONFINITE, UNIDENTIFIED, Solution
+from jaxest._solving.verdict import DIVERGED, NONFINITE, UNIDENTIFIED, Solution
 from jaxest._tracing import jaxprs
 
 

@@ -7,7 +7,8 @@ from jax import lax
 from jaxest._arrays import Array
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
-from jaxest._solving.solve import CONVERGED, Solution, solve
+from jaxest._solving.solve import solve
+from jaxest._solving.verdict import CONVERGED, Solution
 
 
 @jax.jit

@@ -1,23 +1,16 @@
-"""Newton's method in a trust region, inside a box.
-
-Bounds act through Coleman and Li's (1996) scaling: a coordinate that is pushed towards a bound gains the
-curvature |gradient| / distance. Iterates stay strictly inside, and reach an active bound quadratically.
-"""
+"""Newton's method in a trust region: which steps to accept, and when to stop."""
 
 import enum
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxest._arrays import EPS, Array, choose, cond, namespace, norm, while_loop
 from jaxest._solving.problem import Evaluation, Problem, evaluate
-from jaxest._solving.quadratic import Frame, Quadratic, diagonalise, first_frame, next_frame
-
-_DAMPINGS = np.append(0.0, np.logspace(-14, 0, 57))
+from jaxest._solving.quadratic import first_frame, next_frame
+from jaxest._solving.steps import Point, Step, locate, propose
 
 
 class Stop(enum.IntEnum):
-    """Why the iteration ended. `solve` turns this into a status."""
+    """Why the iteration ended. The verdict turns this into a status."""
 
     RUNNING = 0
     SETTLED = 1
@@ -34,206 +27,145 @@ class Limits(NamedTuple):
     tol: Array
     max_steps: Array
 
-
-class Point(NamedTuple):
-    frame: Frame
-    model: Quadratic
+    @property
+    def steadiness(self) -> Array:
+        """The largest relative change in the curvature over the last step that counts as stable."""
+        return namespace(self.tol).clip(10 * self.tol, 1e-3, 0.1)
 
 
 class Search(NamedTuple):
+    start: Point
     here: Point
+    furthest: Point
+    """The last point of the last march: a run of like steps with a fading decrement."""
+    has_marched: Array
+    marched: Array
     radius: Array
     stretch: Array
-    """How many Newton steps to take at once."""
+    """How many Newton steps to take at once, on a march."""
     heading: Array
-    """The last step that was accepted."""
-    marched: Array
-    """How many Newton steps in a row have been alike, as they are on the way to infinity."""
-    furthest: Point
-    """The last point of the last long march."""
-    has_marched: Array
+    """A moving average of the steps."""
+    was_refused: Array
     quiet: Array
+    """How many steps in a row have been negligible with the curvature still changing."""
     steps: Array
     stop: Array
 
 
-def generic_vector(k: int) -> Array:
-    """Entries between 0.5 and 1.5 in size that no model treats specially."""
-    order = np.arange(1, k + 1)
-    return (0.5 + order * 0.6180339887498949 % 1) * (-1.0) ** order
-
-
-def is_finite(found: Evaluation) -> Array:
-    return (
-        abs(found.value) + abs(found.gradient).sum() + (abs(found.hessian) + abs(found.outer)).sum() < 1e300
-    )
-
-
-def unit(problem: Problem, model: Quadratic) -> Array:
-    """Twice the rise in the objective over one standard error."""
-    return 1.0 if problem.is_likelihood else model.dispersion
-
-
-def distance_downhill(problem: Problem, frame: Frame) -> Array:
-    """How far each coordinate is from the bound that its gradient pushes it towards."""
-    return namespace(frame).where(frame.gradient > 0, frame.x - problem.lower, problem.upper - frame.x)
-
-
-def locate(problem: Problem, frame: Frame) -> Point:
-    distance = namespace(frame).maximum(distance_downhill(problem, frame), 1e-150)
-    return Point(frame, diagonalise(frame, abs(frame.gradient) / distance))
-
-
 def newton(problem: Problem, x: Array, found: Evaluation, limits: Limits, steps: Array) -> Search:
     """Iterates from `x`, where `found` was evaluated along the coordinates."""
-    xp = namespace(problem, x)
-    total_weight = problem.total_weight
-    usable = is_finite(found)
+    xp, usable = namespace(x), found.is_finite
     found = Evaluation(*(xp.where(usable, part, 0.0) for part in found))
-    start = locate(problem, first_frame(x, found, total_weight))
-    typical_term = found.magnitude / total_weight
-    start_reach = norm(start.frame.basis, axis=1)
-
-    def moved(search: Search, trial: Array, found: Evaluation, ratio: Array, whole: Array) -> Search:
-        last = search.here
-        here = locate(problem, next_frame(last.frame, trial, found, total_weight))
-        model, step, scale = here.model, trial - last.frame.x, unit(problem, here.model)
-        decrement, instability = model.decrement, abs(model.instability).max()
-
-        before = model.coaxes @ (last.model.axes @ last.model.newton)
-        growth = norm(model.newton) / norm(before)
-        aligned = model.newton @ before > 0.9 * norm(model.newton) * norm(before)
-        marching = whole & aligned & (growth > 0.85) & (growth < 8) & (instability > 0.2)
-        marched = xp.where(marching, search.marched + 1, 0)
-        fading = marching & (decrement < last.model.decrement)
-
-        # Once rounding dominates, the decrement stops falling before it reaches the tolerance.
-        at_floor = whole & (decrement > 0.8 * last.model.decrement) & (decrement < 1e-4 * scale**0.5)
-        small = (decrement <= limits.tol * scale**0.5 + model.rounding) | at_floor
-        convex = ((model.curvature > 0) | model.flat).all()
-        steady = instability < steadiness(limits)
-        # A loss whose scores all vanish, as under complete separation, has no standard error to judge by.
-        negligible = (
-            decrement <= 1e-6 * xp.maximum(scale, xp.minimum(typical_term, 1.0)) ** 0.5 + model.rounding
-        )
-        quiet = xp.where(negligible & ~steady & (fading | ~marching), search.quiet + 1, 0)
-        runaway = (found.value < start.frame.value - 1e25 * (start.frame.magnitude + 1e-100)) | (
-            norm(here.frame.basis, axis=1) < 1e-25 * start_reach
-        ).any()
-        stop = xp.select(
-            [small & convex & steady, (quiet >= 3) & (~marching | (marched >= 5)), runaway],
-            [Stop.SETTLED, Stop.UNSTEADY, Stop.RUNAWAY],
-            Stop.RUNNING,
-        )
-
-        length = norm(model.coaxes @ step)
-        generous = xp.maximum(
-            4 * length, xp.maximum(norm(model.slope), whole * _escape_length(problem, here))
-        )
-        longest = xp.where(decrement**2 > 100 * scale, 16.0, 4.0)
-        return Search(
-            here=here,
-            radius=xp.where(ratio > 0.6, generous, xp.where(ratio > 0.2, length, length / 2)),
-            stretch=xp.where(marched >= 2, xp.minimum(2 * search.stretch, longest), 1.0),
-            heading=step,
-            marched=marched,
-            furthest=choose(fading & (marched >= 3), here, search.furthest),
-            has_marched=search.has_marched | (fading & (marched >= 3)),
-            quiet=quiet,
-            steps=search.steps,
-            stop=stop,
-        )
-
-    def refused(search: Search, length: Array, predicted: Array, finite: Array, whole: Array) -> Search:
-        frame, model = search.here
-        radius = xp.where(search.stretch > 1, search.radius, length * xp.where(finite, 0.25, 0.125))
-        exhausted = (radius <= model.rounding / 8) | (abs(predicted) <= EPS * frame.magnitude / 8)
-        regular = (model.curvature > 0).all() & (abs(model.instability).max() < steadiness(limits))
-        at_floor = finite & whole & regular & (model.decrement < 1e-4 * unit(problem, model) ** 0.5)
-        stop = xp.select(
-            [at_floor, exhausted & (search.stretch == 1)], [Stop.SETTLED, Stop.STUCK], Stop.RUNNING
-        )
-        return search._replace(radius=radius, stretch=xp.ones(()), stop=stop)
-
-    def advance(search: Search) -> Search:
-        frame, model = search.here
-        trial, predicted, length, whole = _propose(problem, search)
-        found = evaluate(problem, trial, frame.basis)
-        finite = is_finite(found)
-        reduction = frame.value - found.value
-        # Near the optimum the fall in the objective drowns in rounding, while the gradients still tell it.
-        blur = 1e-5 * unit(problem, model) + 1e3 * EPS * frame.magnitude
-        faint = whole & (abs(reduction) < blur) & (predicted < blur)
-        reduction = xp.where(faint, (frame.gradient + found.gradient) @ (frame.x - trial) / 2, reduction)
-        ratio = reduction / predicted
-        arrived = faint & (model.decrement <= 1e-6 * unit(problem, model) ** 0.5 + model.rounding)
-        accepted = finite & (arrived | ((predicted > 0) & (ratio > xp.where(search.stretch > 1, 1.0, 1e-3))))
-        search = search._replace(steps=search.steps + 1)
-        search = cond(
-            accepted,
-            lambda: moved(search, trial, found, xp.where(arrived, 1.0, ratio), whole),
-            lambda: refused(search, length, predicted, finite, whole),
-        )
-        spent = (search.stop == Stop.RUNNING) & (search.steps >= limits.max_steps)
-        return search._replace(stop=xp.where(spent, Stop.OUT_OF_STEPS, search.stop))
-
-    radius = xp.maximum(4 * norm(start.model.slope), _escape_length(problem, start))
-    zero, stop = xp.zeros((), int), xp.where(usable, Stop.RUNNING, Stop.NONFINITE)
-    first = Search(start, radius, xp.ones(()), 0 * x, zero, start, zero > 0, zero, steps, stop)
-    return while_loop(lambda search: search.stop == Stop.RUNNING, advance, first)
-
-
-def steadiness(limits: Limits) -> Array:
-    """The largest relative change in the curvature over the last step that counts as stable."""
-    return namespace(limits).clip(10 * limits.tol, 1e-3, 0.1)
-
-
-def _escape_length(problem: Problem, point: Point) -> Array:
-    """About one standard error. At a saddle of a loss the scores can all vanish, so a typical term stands in."""
-    if problem.is_likelihood:
-        return 1.0
-    typical_term = point.frame.magnitude / len(problem.weights)
-    return namespace(point).maximum(typical_term, 1e-300) ** 0.5
-
-
-def _propose(problem: Problem, search: Search) -> tuple[Array, Array, Array, Array]:
-    """A trial point, the fall predicted for it, the step's length, and whether it is Newton's whole step."""
-    frame, model = search.here
-    xp, scale = namespace(search), unit(problem, model)
-
-    escape = _escape_length(problem, search.here)
-    trapped = (model.decrement < 1e-3 * escape) & (abs(model.instability).max() < 0.1)
-    leave = trapped & (model.curvature < 0) & ~model.flat
-    slope = xp.where(leave, xp.copysign(escape * model.firmness**0.5, model.slope), model.slope)
-
-    # The least damping on a grid that keeps the step inside the radius. The last one always does.
-    steps = -slope / (model.firmness + _DAMPINGS[:, None] * (norm(slope) / search.radius))
-    first = xp.append(norm(steps[:-1], axis=1) <= search.radius, True).argmax()
-    z, whole = steps[first], (first == 0) & ~leave.any()
-
-    # Some library derivatives are wrong at one exact point, such as a logit of 0: never evaluate there.
-    nudge = generic_vector(len(z)) * (1 - 2 * (search.steps % 2))
-    jitter = (
-        xp.minimum(1e-10 * xp.minimum(scale, escape**2) ** 0.5, 1e-3 * search.radius) * nudge * ~model.idle
+    start = locate(problem, first_frame(problem, x, found))
+    zero, no = xp.zeros((), int), xp.asarray(False)
+    first = Search(
+        start=start,
+        here=start,
+        furthest=start,
+        has_marched=no,
+        marched=zero,
+        radius=xp.maximum(4 * norm(start.model.slope), start.span),
+        stretch=xp.ones(()),
+        heading=0 * x,
+        was_refused=no,
+        quiet=zero,
+        steps=steps,
+        stop=xp.where(usable, Stop.RUNNING, Stop.NONFINITE),
     )
-    target = frame.x * (1 + whole * 2 * EPS * nudge) + model.axes @ (
-        z * xp.where(whole, search.stretch, 1.0) + jitter
+    return while_loop(lambda s: s.stop == Stop.RUNNING, lambda s: _advance(problem, limits, s), first)
+
+
+def _advance(problem: Problem, limits: Limits, search: Search) -> Search:
+    xp, here = namespace(search.radius), search.here
+    step = propose(problem, here, search.radius, search.stretch, search.steps, search.marched > 0)
+    found = evaluate(problem, step.trial, here.frame.basis)
+
+    fall, move = here.frame.value - found.value, here.frame.x - step.trial
+    slopes = here.frame.gradient @ move, found.gradient @ move
+    blur = 1e-5 * here.unit + 1e3 * EPS * here.frame.magnitude
+    # A fall that the gradients cannot explain is a library's rounding, as in lgamma at 1e15.
+    credible = found.is_finite & (fall < 10 * (abs(slopes[0]) + abs(slopes[1])) + blur)
+    # Near the optimum the fall drowns in rounding, while the gradients still tell it.
+    faint = step.whole & (abs(fall) < blur) & (step.predicted < blur)
+    ratio = xp.where(faint, (slopes[0] + slopes[1]) / 2, fall) / step.predicted
+    arrived = faint & here.is_within(1e-6)
+    enough = (step.predicted > 0) & (ratio > xp.where(search.stretch > 1, 1.0, 1e-3))
+
+    search = search._replace(steps=search.steps + 1)
+    search = cond(
+        credible & (arrived | enough),
+        lambda: _accept(problem, limits, search, step, found, xp.where(arrived, 1.0, ratio)),
+        lambda: _refuse(problem, limits, search, step, found.is_finite),
     )
-    trial = _keep_inside(problem, frame, target, scale)
-
-    taken = xp.where((trial == target).all() | (search.stretch > 1), z, model.coaxes @ (trial - frame.x))
-    predicted = -taken @ (model.slope + model.curvature * taken / 2)
-    return trial, predicted, norm(z), whole
+    spent = (search.stop == Stop.RUNNING) & (search.steps >= limits.max_steps)
+    return search._replace(stop=xp.where(spent, Stop.OUT_OF_STEPS, search.stop))
 
 
-def _keep_inside(problem: Problem, frame: Frame, target: Array, scale: Array) -> Array:
-    """Lets a step close most of the distance to a bound: more, the less there is left to gain there."""
-    xp = namespace(frame, target)
+def _accept(
+    problem: Problem, limits: Limits, search: Search, step: Step, found: Evaluation, ratio: Array
+) -> Search:
+    xp, last = namespace(search.radius), search.here
+    here = locate(problem, next_frame(problem, last.frame, step.trial, found))
+    model, heading = here.model, step.trial - last.frame.x
+    decrement, last_decrement = model.decrement, last.model.decrement
+    instability = abs(model.instability).max()
 
-    def limit(bound: Array, push: Array) -> Array:
-        gain = push * abs(frame.x - bound) / scale
-        kept = xp.where(gain > 1e-22, xp.clip(gain, 1e-6, 0.1), xp.where(gain > 0, 1.0, 0.1))
-        nearest = bound + kept * (frame.x - bound)
-        return xp.where(xp.isinf(bound), bound, xp.where(nearest == bound, frame.x, nearest))
+    # On the way to infinity, or back from far away, each Newton step is like the one before.
+    before, now = model.coaxes @ (last.model.axes @ last.model.newton), model.newton
+    growth, aligned = norm(now) / norm(before), now @ before > 0.9 * norm(now) * norm(before)
+    marching = step.whole & aligned & (growth > 0.85) & (growth < 8) & (instability > 0.2)
+    marched = xp.where(marching, search.marched + 1, 0)
+    fading = marching & (decrement < last_decrement)
+    longest = xp.where(here.is_within(10.0), xp.where(here.is_within(1e-4) | (marched < 5), 1.0, 4.0), 16.0)
 
-    return xp.clip(target, limit(problem.lower, frame.gradient), limit(problem.upper, -frame.gradient))
+    # Once rounding dominates, the decrement stops falling before it reaches the tolerance.
+    at_floor = step.whole & (decrement > 0.8 * last_decrement) & here.is_within(1e-4)
+    steady = instability < limits.steadiness
+    settled = (here.is_within(limits.tol) | at_floor) & steady & ((model.curvature > 0) | model.flat).all()
+    quiet = xp.where(here.is_within(1e-6) & ~steady & ~marching, search.quiet + 1, 0)
+    # A loss whose scores all vanish, as under complete separation, has no standard error to judge by.
+    faded = here.is_within(1e-6) | ((decrement < 1e-6 * xp.minimum(search.start.span, 1.0)) & (marched >= 10))
+    unsteady = (quiet >= 3) | (fading & faded & (marched >= 4))
+    stop = xp.where(unsteady, Stop.UNSTEADY, Stop.RUNNING)
+    stop = xp.where(
+        _has_run_away(problem, search.start, here), Stop.RUNAWAY, xp.where(settled, Stop.SETTLED, stop)
+    )
+
+    length = norm(model.coaxes @ heading)
+    longer = xp.maximum(xp.where(search.was_refused, 1.5, 4.0) * length, step.whole * here.span)
+    return Search(
+        start=search.start,
+        here=here,
+        furthest=choose(fading & (marched >= 3), here, search.furthest),
+        has_marched=search.has_marched | (fading & (marched >= 3)),
+        marched=marched,
+        radius=xp.where(ratio > 0.6, longer, xp.where(ratio > 0.2, length, length / 2)),
+        stretch=xp.where(marched >= 2, xp.minimum(2 * search.stretch, longest), 1.0),
+        heading=0.8 * search.heading + heading,
+        was_refused=xp.asarray(False),
+        quiet=quiet,
+        steps=search.steps,
+        stop=stop,
+    )
+
+
+def _has_run_away(problem: Problem, start: Point, here: Point) -> Array:
+    """Whether the objective has fallen without limit, or a scale has collapsed."""
+    plunged = here.frame.value < start.frame.value - 1e25 * (start.frame.magnitude + 1e-100)
+    shrinkage = here.reach / start.reach
+    at_last_digit = (here.reach < 1e-14 * abs(here.frame.x)) & (shrinkage < 1e-8) & problem.is_likelihood
+    collapsed = ((shrinkage < 1e-25) | at_last_digit).any() & (here.model.decrement > 1e-2 * here.unit**0.5)
+    return plunged | collapsed
+
+
+def _refuse(problem: Problem, limits: Limits, search: Search, step: Step, finite: Array) -> Search:
+    xp, here = namespace(search.radius), search.here
+    radius = xp.where(search.stretch > 1, search.radius, step.length * xp.where(finite, 0.25, 0.125))
+    # Newton's method only creeps towards a kink, so it hands over early.
+    least_gain = 1e-9 * here.frame.typical_term if problem.model.program.may_have_kinks else 0.0
+    exhausted = abs(step.predicted) <= EPS * here.frame.magnitude / 8 + least_gain * ~step.whole
+    exhausted = (exhausted | (radius <= here.model.rounding / 8)) & (search.stretch == 1)
+    regular = (here.model.curvature > 0).all() & (abs(here.model.instability).max() < limits.steadiness)
+    at_floor = finite & regular & here.is_within(1e-4) & (step.whole | exhausted)
+    stop = xp.where(at_floor, Stop.SETTLED, xp.where(exhausted, Stop.STUCK, Stop.RUNNING))
+    return search._replace(radius=radius, stretch=xp.ones(()), was_refused=xp.asarray(True), stop=stop)

@@ -1,29 +1,74 @@
 """Optima that Newton's method cannot finish: at the edge of the support, or at a kink."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxest._arrays import EPS, Array, choose, map_rows, namespace, norm, while_loop
-from jaxest._solving.newton import Point
+from jaxest._arrays import EPS, Array, choose, cond, map_rows, namespace, while_loop
+from jaxest._solving.newton import Limits, Search, Stop, newton
 from jaxest._solving.problem import Problem, evaluate
-from jaxest._solving.quadratic import Frame
+from jaxest._solving.quadratic import Frame, diagonalise, next_frame
+from jaxest._solving.steps import Point, locate
 
 
-def _probe_lengths(problem: Problem, frame: Frame, fraction: float) -> Array:
+def search_along_walls(problem: Problem, search: Search, limits: Limits) -> tuple[Problem, Search, Array]:
+    """Turns each edge of the support that stops a coordinate into a bound, and carries on."""
+    xp, k = namespace(search.radius), len(problem.lower)
+
+    def follow(state: tuple) -> tuple:
+        lower, upper, search, walled, _ = state
+        frame = search.here.frame
+        blocked, lower, upper = _find_wall(dataclasses.replace(problem, lower=lower, upper=upper), frame)
+
+        def resume() -> Search:
+            bounded = dataclasses.replace(problem, lower=lower, upper=upper)
+            x = frame.x + blocked * xp.sign(frame.gradient) * _probe_lengths(frame, 1e-12)
+            return newton(bounded, x, evaluate(bounded, x, np.eye(k)), limits, search.steps)
+
+        return lower, upper, cond(blocked.any(), resume, lambda: search), walled | blocked, blocked.any()
+
+    first = (problem.lower, problem.upper, search, xp.zeros(k, bool), xp.asarray(True))
+    lower, upper, search, walled, _ = while_loop(lambda s: s[4] & (s[2].stop == Stop.STUCK), follow, first)
+    here = search.here.frame
+    touching = xp.minimum(here.x - lower, upper - here.x) < _probe_lengths(here, 1e-6)
+    return dataclasses.replace(problem, lower=lower, upper=upper), search, walled & touching
+
+
+def finish_at_kinks(problem: Problem, search: Search, walled: Array) -> tuple[Search, Array]:
+    """Takes over a search that is stuck, or has ended on a level stretch. Returns it with the kinks found."""
+    xp, last, stop = namespace(search.radius), search.here, search.stop
+    level = (last.model.flat & ~last.model.idle).any() & ((stop == Stop.SETTLED) | (stop == Stop.UNSTEADY))
+    needed = (stop == Stop.STUCK) | level
+
+    def finish() -> tuple[Search, Array]:
+        x, finished = _descend(problem, last, needed)
+        frame = next_frame(problem, last.frame, x, evaluate(problem, x, last.frame.basis))
+        here = locate(problem, frame._replace(change=0 * frame.change))
+        kinks = _find_kinks(problem, frame) & finished
+        # The coordinates without a kink must be at a stationary point.
+        smooth = diagonalise(frame, 1e20 * frame.diagonal * (kinks | walled))
+        solved = kinks.any() & (smooth.decrement**2 < 1e-8 * frame.typical_term)
+        found = search._replace(here=here, stop=0 * stop + Stop.SETTLED, has_marched=xp.asarray(False))
+        return choose(solved, (found, kinks | walled), (search, walled))
+
+    return cond(needed, finish, lambda: (search, walled))
+
+
+def _probe_lengths(frame: Frame, fraction: float) -> Array:
     """For each coordinate, `fraction` of the move that changes a typical term by about its size."""
-    reach = (frame.magnitude / problem.total_weight / frame.diagonal) ** 0.5
+    reach = (frame.typical_term / frame.diagonal) ** 0.5
     return fraction * reach + 64 * EPS * abs(frame.x)
 
 
-def find_wall(problem: Problem, frame: Frame) -> tuple[Array, Array, Array]:
+def _find_wall(problem: Problem, frame: Frame) -> tuple[Array, Array, Array]:
     """Looks for one coordinate that cannot go downhill because the objective ends there.
 
     Returns which it is, if any, and bounds that hold it. A wall that lies across several coordinates is no
     bound on any of them.
     """
-    xp = namespace(frame)
-    moves = -xp.sign(frame.gradient) * _probe_lengths(problem, frame, 1e-9)
+    xp = namespace(frame.x)
+    moves = -xp.sign(frame.gradient) * _probe_lengths(frame, 1e-6)
 
     def ends(move: Array) -> Array:
         return ~xp.isfinite(evaluate(problem, frame.x + move, frame.basis).value)
@@ -56,13 +101,13 @@ class _Descent(NamedTuple):
     count: Array
 
 
-def descend_kinks(problem: Problem, point: Point, needed: Array) -> tuple[Array, Array]:
+def _descend(problem: Problem, point: Point, needed: Array) -> tuple[Array, Array]:
     """BFGS with a weak Wolfe line search, which converges at kinks (Lewis and Overton, 2013).
 
     Returns the point, and whether the objective stopped falling within the budget.
     """
-    frame, model = point
-    xp, k = namespace(point), len(frame.x)
+    frame, model = point.frame, point.model
+    xp, k = namespace(frame.x), len(frame.x)
     axes = model.axes * ~model.idle
     patience, budget = 40 + 10 * k, 2000 + 1000 * k
     zero, one = xp.zeros(()), xp.ones(())
@@ -97,10 +142,10 @@ def descend_kinks(problem: Problem, point: Point, needed: Array) -> tuple[Array,
     return last.x, last.count < budget
 
 
-def find_kinks(problem: Problem, frame: Frame) -> Array:
+def _find_kinks(problem: Problem, frame: Frame) -> Array:
     """For each coordinate, whether the objective has a corner along it, or is level between two."""
-    xp = namespace(frame)
-    lengths = _probe_lengths(problem, frame, 1e-6)
+    xp = namespace(frame.x)
+    lengths = _probe_lengths(frame, 1e-6)
     lengths = xp.minimum(lengths, xp.minimum(frame.x - problem.lower, problem.upper - frame.x) / 2)
 
     def jump(move: Array) -> Array:
@@ -111,5 +156,5 @@ def find_kinks(problem: Problem, frame: Frame) -> Array:
         ((matrix @ frame.inverse) * frame.inverse).sum(0) for matrix in (frame.hessian, frame.outer)
     )
     corner = map_rows(jump, xp.diag(lengths)) > 30 * lengths**2 * frame.diagonal
-    moves_terms = outer * problem.total_weight > 0.5 * frame.magnitude * frame.diagonal
+    moves_terms = outer > 0.5 * frame.typical_term * frame.diagonal
     return corner | (moves_terms & (abs(bend) < 1e-9 * frame.diagonal))

@@ -23,6 +23,7 @@ class Problem:
     """From the solver's coordinates to the flat parameters, where the two differ."""
     columns: Columns
     weights: Array
+    total_weight: Array
     lower: Array
     upper: Array
     per_row: bool = dataclasses.field(metadata={"static": True})
@@ -30,10 +31,6 @@ class Problem:
     """The model is then maximised, and its Hessian sets the scale of the standard errors."""
     may_skip_rows: bool = dataclasses.field(metadata={"static": True})
     """Whether a weight may be zero."""
-
-    @property
-    def total_weight(self) -> Array:
-        return to_host(self.weights).sum()
 
     def flat(self, x: Array) -> Array:
         return x if self.chart is None else self.chart(x)
@@ -84,6 +81,12 @@ class Evaluation(NamedTuple):
     hessian: Array
     outer: Array
     """The weighted sum of the outer products of the terms' gradients."""
+
+    @property
+    def is_finite(self) -> Array:
+        return (
+            abs(self.value) + abs(self.gradient).sum() + (abs(self.hessian) + abs(self.outer)).sum() < 1e300
+        )
 
 
 def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxest._arrays import EPS, Array, cond, namespace, norm
-from jaxest._solving.problem import Evaluation
+from jaxest._solving.problem import Evaluation, Problem
 
 # Whitening must not blow rounding up into curvature, so the metric keeps this share of its diagonal.
 _RIDGE = 1e-22
@@ -23,6 +23,7 @@ class Frame(NamedTuple):
     value: Array
     magnitude: Array
     gradient: Array
+    typical_term: Array
     basis: Array
     inverse: Array
     diagonal: Array
@@ -46,34 +47,33 @@ class Quadratic(NamedTuple):
     flat: Array
     idle: Array
     """Flat, and no term moves either: the data say nothing along this axis."""
+    muted: Array
+    """The scores are negligible beside the curvature."""
     instability: Array
     """The change in the curvature since the last point, relative to the curvature."""
     dispersion: Array
     """The scores' variance per unit of curvature: 1 for a well-specified likelihood."""
     rounding: Array
     """The length of a step of a few units in the last place."""
-
-    @property
-    def newton(self) -> Array:
-        """Newton's step, turned downhill where the curvature is negative."""
-        return -self.slope / self.firmness
-
-    @property
-    def decrement(self) -> Array:
-        return norm(self.slope / self.firmness**0.5)
+    newton: Array
+    """Newton's step, turned downhill where the curvature is negative."""
+    decrement: Array
 
 
-def first_frame(x: Array, found: Evaluation, total_weight: Array) -> Frame:
+def first_frame(problem: Problem, x: Array, found: Evaluation) -> Frame:
     """From an evaluation along the coordinates themselves."""
     eye = np.eye(len(x))
-    blank = Frame(x, 0.0, 0.0, x, eye, eye, np.zeros(len(x)), 0 * eye, eye, eye, eye)
-    return next_frame(blank, x, found, total_weight)
+    blank = Frame(x, 0.0, 0.0, x, 0.0, eye, eye, np.zeros(len(x)), 0 * eye, eye, eye, eye)
+    return next_frame(problem, blank, x, found)
 
 
-def next_frame(last: Frame, x: Array, found: Evaluation, total_weight: Array) -> Frame:
+def next_frame(problem: Problem, last: Frame, x: Array, found: Evaluation) -> Frame:
     """Whitens afresh from an evaluation at `x` that was made in the last frame's basis."""
-    xp = namespace(x, found)
-    spread = found.outer * xp.where(found.magnitude > 0, total_weight / found.magnitude, 0.0)
+    xp = namespace(x)
+    typical_term = xp.maximum(
+        found.magnitude / problem.total_weight, 1e-2 if problem.is_likelihood else 1e-200
+    )
+    spread = found.outer / typical_term
     scale = _balance(found.hessian, spread)
     values, vectors = xp.linalg.eigh(found.hessian / scale / scale[:, None])
     vectors = vectors * scale[:, None]
@@ -90,8 +90,22 @@ def next_frame(last: Frame, x: Array, found: Evaluation, total_weight: Array) ->
     values, vectors = xp.linalg.eigh(metric / scale / scale[:, None])
     roots = xp.maximum(values, 1e-14) ** 0.5
     turn, back = vectors / scale[:, None] / roots, (vectors * scale[:, None] * roots).T
-    matrices = turn.T @ xp.stack([found.hessian, found.outer, ridge, found.hessian - last.hessian]) @ turn
-    return Frame(x, *found[:3], last.basis @ turn, back @ last.inverse, diagonal, *matrices)
+    hessian, outer, ridge, change = (
+        turn.T @ xp.stack([found.hessian, found.outer, ridge, found.hessian - last.hessian]) @ turn
+    )
+    basis, inverse = last.basis @ turn, back @ last.inverse
+    frame = Frame(x, *found[:3], typical_term, basis, inverse, diagonal, hessian, outer, ridge, change)
+    return cond(ridge.trace() > 0.5, lambda: _without_noise(frame), lambda: frame)
+
+
+def _without_noise(frame: Frame) -> Frame:
+    """Where the ridge is all of the metric the derivatives are rounding, which would tilt the other axes."""
+    xp = namespace(frame.x)
+    shares, turn = xp.linalg.eigh(frame.ridge)
+    live = turn * (shares <= 0.5)
+    hessian, outer, change = live.T @ xp.stack([frame.hessian, frame.outer, frame.change]) @ live
+    turned = frame._replace(basis=frame.basis @ turn, inverse=turn.T @ frame.inverse, ridge=xp.diag(shares))
+    return turned._replace(hessian=hessian, outer=outer, change=change)
 
 
 def _balance(hessian: Array, spread: Array) -> Array:
@@ -108,7 +122,7 @@ def _positive(values: Array) -> Array:
 
 def diagonalise(frame: Frame, stiffness: Array) -> Quadratic:
     """`stiffness` adds curvature to single coordinates, to hold them near a bound."""
-    xp, k = namespace(frame, stiffness), len(frame.x)
+    xp, k = namespace(stiffness), len(frame.x)
 
     def shrink() -> tuple[Array, Array]:
         # The stiffness can dwarf the Hessian, so the two meet only after it has been scaled to below one.
@@ -125,15 +139,20 @@ def diagonalise(frame: Frame, stiffness: Array) -> Quadratic:
     firmness, flat = xp.maximum(abs(curvature), noise), abs(curvature) <= noise
     idle = flat & (ridge > 0.5)
     axes, weighted = frame.basis @ turn, turn * xp.where(flat, 0.0, firmness**-0.5)
+    slope = frame.gradient @ axes
+    slope = xp.where(idle | (flat & (abs(slope) < 1e-6 * norm(slope))), 0.0, slope)
     return Quadratic(
         axes=axes,
         coaxes=back @ frame.inverse,
-        slope=xp.where(idle, 0.0, frame.gradient @ axes),
+        slope=slope,
         curvature=curvature,
         firmness=firmness,
         flat=flat,
         idle=idle,
+        muted=outer < 1e-8 * firmness * frame.typical_term,
         instability=weighted.T @ frame.change @ weighted,
         dispersion=(outer * ~idle).sum() / _positive((firmness * ~idle).sum()),
         rounding=4 * EPS * abs(frame.x) @ (frame.diagonal + stiffness) ** 0.5,
+        newton=-slope / firmness,
+        decrement=norm(slope / firmness**0.5),
     )

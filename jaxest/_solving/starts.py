@@ -7,7 +7,8 @@ from jaxest._arrays import Array, map_rows, namespace, transformed
 from jaxest._solving.implicit import solve_traced
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, evaluate
-from jaxest._solving.solve import CONVERGED, Solution, solve
+from jaxest._solving.solve import solve
+from jaxest._solving.verdict import CONVERGED, Solution
 
 
 def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:

@@ -1,0 +1,1 @@
+"""Times jaxest beside its peers. Run `python -m bench --help`."""

@@ -1,0 +1,34 @@
+"""Times jaxest and its peers in one run, checks that their answers agree, and prints Markdown tables."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+
+import jax
+
+from bench import bootstrap, fitting
+
+SECTIONS = {"bootstrap": bootstrap.run, "fit": fitting.run_fits, "script": fitting.run_scripts}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
+    parser.add_argument(
+        "--data", nargs="+", default=[], help="only the cases whose names contain one of these"
+    )
+    parser.add_argument("--replicates", type=int, default=10_000, help="of each bootstrap (default 10,000)")
+    options = parser.parse_args()
+
+    jax.config.update("jax_enable_x64", True)  # for the hand-written peer
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("jaxest", "jax", "statsmodels", "numpy"))
+    device = jax.devices()[0].device_kind
+    print(
+        f"{libraries}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores; on {device}"
+    )
+    for name in options.only:
+        SECTIONS[name](options)
+
+
+main()

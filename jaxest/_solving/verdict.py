@@ -1,0 +1,143 @@
+"""Judges where the search ended: the status, and which directions the data determine."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxest._arrays import Array, choose, cond, namespace, norm, to_host
+from jaxest._solving.newton import Limits, Search, Stop
+from jaxest._solving.problem import Problem
+from jaxest._solving.quadratic import diagonalise
+from jaxest._solving.steps import Point, distance_downhill
+
+STATUSES = ("converged", "diverged", "unidentified", "nonfinite", "stalled")
+CONVERGED, DIVERGED, UNIDENTIFIED, NONFINITE, STALLED = range(len(STATUSES))
+
+
+class Solution(NamedTuple):
+    """The first five fields are in the solver's coordinates, and the next five in the flat parameters."""
+
+    x: Array
+    near: Array
+    """Where the derivatives were taken: within the tolerance of `x`, off any bound or special point."""
+    root: Array
+    """root @ root.T is the inverse Hessian over the directions that the data determine. Other columns are 0."""
+    at_bound: Array
+    at_kink: Array
+    flat: Array
+    jacobian: Array
+    void: Array
+    """Directions, as columns, that the data do not determine."""
+    undetermined: Array
+    """The parameters that a failure concerns."""
+    signs: Array
+    """+1 or -1 for a parameter that runs off in that direction, else 0."""
+    value: Array
+    status: Array
+    steps: Array
+
+
+def judge(problem: Problem, search: Search, at_kink: Array, limits: Limits) -> Solution:
+    xp, stop = namespace(search.radius), search.stop
+    ran_away, marched_off = stop == Stop.RUNAWAY, _marched_off(search, at_kink)
+    here = choose(marched_off, search.furthest, search.here)
+    frame, step = here.frame, here.model.axes @ here.model.newton
+
+    stationary = (stop == Stop.SETTLED) | (stop == Stop.UNSTEADY) | marched_off
+    at_bound = _closing_on_bound(problem, here, step) & ~ran_away
+    threshold = xp.where((stop == Stop.SETTLED) & ~marched_off, 1e2, limits.steadiness)
+    root, loose = _split_directions(problem, here, at_bound | at_kink, threshold)
+    irregular = (loose != 0).any()
+    stationary |= (stop == Stop.STUCK) & here.is_within(1e-5) & irregular
+    at_bound &= stationary
+
+    x = xp.where(stationary & ~irregular & ~at_kink.any(), frame.x + step, frame.x)
+    x = xp.where(at_bound, xp.where(frame.gradient > 0, problem.lower, problem.upper), x)
+    x = xp.clip(x, problem.lower, problem.upper)
+    flat, jacobian = (x, np.eye(len(x))) if problem.chart is None else to_host(_through_chart(problem, x))
+    undetermined = norm(jacobian @ loose, axis=1) > 0.1 * norm(jacobian @ root, axis=1)
+
+    status = xp.select(
+        [
+            stop == Stop.NONFINITE,
+            ran_away | (marched_off & undetermined.any()),
+            ~stationary,
+            undetermined.any(),
+        ],
+        [NONFINITE, DIVERGED, STALLED, UNIDENTIFIED],
+        CONVERGED,
+    )
+    heading = xp.where(ran_away, jacobian @ _runaway_heading(problem, search), jacobian @ step)
+    takes_part = abs(heading) > 1e-3 * norm(jacobian @ here.model.axes, axis=1) * norm(here.model.newton)
+    signs = xp.where((status == DIVERGED) & (ran_away | (undetermined & takes_part)), xp.sign(heading), 0.0)
+    hopeless = ~stationary
+    return Solution(
+        x=x,
+        near=frame.x,
+        root=xp.where(hopeless, np.nan, root),
+        at_bound=at_bound & ~at_kink,
+        at_kink=at_kink,
+        flat=flat,
+        jacobian=jacobian,
+        void=(jacobian @ loose) * undetermined[:, None],
+        undetermined=undetermined | hopeless,
+        signs=signs,
+        value=xp.where(status == NONFINITE, np.nan, frame.value),
+        status=status,
+        steps=search.steps,
+    )
+
+
+def _marched_off(search: Search, at_kink: Array) -> Array:
+    """A march that found no optimum, with next to nothing gained since, was heading for infinity."""
+    stop, furthest = search.stop, search.furthest
+    regular = (stop == Stop.SETTLED) & (~search.here.model.flat.any() | at_kink.any())
+    gained = furthest.frame.value - search.here.frame.value
+    ended_there = gained <= 10 * furthest.model.decrement**2 + 1e-2 * furthest.unit
+    # Far enough out, a library's rounding can fake any gain.
+    ended_there |= (stop == Stop.STUCK) & furthest.is_within(0.05)
+    return search.has_marched & ended_there & ~regular & (stop != Stop.OUT_OF_STEPS) & (stop != Stop.RUNAWAY)
+
+
+def _closing_on_bound(problem: Problem, here: Point, step: Array) -> Array:
+    """The coordinates whose last, negligible step would still cover much of the way to a bound."""
+    distance = distance_downhill(problem, here.frame)
+    closing = -step * namespace(step).sign(here.frame.gradient) > 0.2 * distance
+    return closing & here.is_within(0.1)
+
+
+def _split_directions(problem: Problem, here: Point, held: Array, threshold: Array) -> tuple[Array, Array]:
+    """With the `held` coordinates fixed: directions of sound curvature, and the rest, at unit curvature.
+
+    Curvature is unsound if it is absent, negative, or changed by more than `threshold` over the last step.
+    """
+    xp, frame = namespace(held), here.frame
+    stiffness = 1e20 * frame.diagonal * held
+    is_bounded = (held | xp.isfinite(distance_downhill(problem, frame))).any()
+    model = cond(is_bounded, lambda: diagonalise(frame, stiffness), lambda: here.model)
+    # One decomposition separates the three kinds, by giving each its own range of eigenvalues.
+    sound = ~model.flat & (model.curvature > 0)
+    doubt = xp.clip(model.instability, -10, 10) * xp.outer(sound, sound) + xp.diag(1e4 * ~sound)
+    kinds, turn = xp.linalg.eigh(doubt + 1e7 * (model.axes.T * stiffness) @ model.axes)
+    directions = (model.axes * model.firmness**-0.5) @ turn * ~held[:, None]
+    return directions * (abs(kinds) <= threshold), directions * ((abs(kinds) > threshold) & (kinds < 1e6))
+
+
+def _runaway_heading(problem: Problem, search: Search) -> Array:
+    """The way that the leading coordinates went. A mean that only follows a collapsing scale is not one."""
+    xp, here, start = namespace(search.radius), search.here, search.start
+    collapsed = here.reach < 1e-6 * start.reach
+    to_bound = _clearance(problem, here) < 1e-6 * _clearance(problem, start)
+    pace = abs(search.heading) / here.reach * xp.where(collapsed, 1e-30, 1.0)
+    leads = xp.where((collapsed & to_bound).any(), collapsed & to_bound, pace > 0.3 * pace.max())
+    return (here.frame.x - start.frame.x) * leads
+
+
+def _clearance(problem: Problem, point: Point) -> Array:
+    return namespace(point.frame.x).minimum(point.frame.x - problem.lower, problem.upper - point.frame.x)
+
+
+@jax.jit
+def _through_chart(problem: Problem, x: Array) -> tuple[Array, Array]:
+    return problem.flat(x), jax.jacfwd(problem.flat)(x)

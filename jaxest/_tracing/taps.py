@@ -1,0 +1,97 @@
+"""Linear taps: the few linear predictors through which a row's term sees the parameters.
+
+With taps t = A theta + b, the Hessian is a sum of A' D A, where D holds derivatives in a few scalars.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxest._arrays import Array
+from jaxest._tracing.capture import Captured, Program
+from jaxest._tracing.jaxprs import needed_for, run, variables
+
+_LINEAR_IN_ALL = frozenset(
+    {
+        *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "select_n"),
+        *("reshape", "squeeze", "expand_dims", "broadcast_in_dim", "transpose", "rev", "pad"),
+        *("slice", "split", "unstack", "concatenate", "stack"),
+        *("gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"),
+    }
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Taps:
+    """A cut through a program of (parameters, *row), as a list of scalars."""
+
+    cut: tuple[Var, ...]
+    shared: tuple[bool, ...]
+    """For each scalar, whether it is the same in every row."""
+
+    def values(self, model: Captured, flat: Array, row: Sequence[Array]) -> list[Array]:
+        jaxpr = model.program.closed.jaxpr
+        arrays = run(needed_for(jaxpr.eqns, self.cut), _inputs(model, flat, row), self.cut)
+        return [scalar for array in arrays for scalar in (jnp.ravel(array) if array.shape else [array])]
+
+    def term(self, model: Captured, values: Sequence[Array], row: Sequence[Array]) -> Array:
+        jaxpr, scalars = model.program.closed.jaxpr, iter(values)
+        known = _inputs(model, None, row)
+        for var in self.cut:
+            parts = [next(scalars) for _ in range(_size(var))]
+            known[var] = jnp.stack(parts).reshape(var.aval.shape) if var.aval.shape else parts[0]
+        return run(needed_for(jaxpr.eqns, jaxpr.outvars, self.cut), known, jaxpr.outvars)[0]
+
+
+def _inputs(model: Captured, flat: Array, row: Sequence[Array]) -> dict[Var, Array]:
+    closed = model.program.closed
+    names = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    return dict(zip(names, [*closed.consts, *model.closure, flat, *row], strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def find_taps(program: Program) -> Taps:
+    """A small set of variables, affine in the parameters, that every path to the output passes through."""
+    jaxpr = program.closed.jaxpr
+    parameters, *row = jaxpr.invars[program.closure_size :]
+    eqns = needed_for(jaxpr.eqns, jaxpr.outvars)
+    affine, curved, by_row = {parameters}, set[Var](), set(row)
+    cut: dict[Var, None] = {}
+    for eqn in eqns:
+        inputs = variables(eqn.invars)
+        if by_row.intersection(inputs):
+            by_row.update(eqn.outvars)
+        moving = [var for var in inputs if var in affine]
+        if curved.intersection(inputs) or (moving and not _is_linear(eqn, moving)):
+            curved.update(eqn.outvars)
+            cut.update(dict.fromkeys(moving))
+        elif moving:
+            affine.update(eqn.outvars)
+    cut.update((var, None) for var in variables(jaxpr.outvars) if var in affine)
+
+    # Move the cut back wherever that does not widen it: y * eta and eta are one tap, not two.
+    for eqn in reversed(eqns):
+        outputs = [var for var in eqn.outvars if var in cut]
+        parents = {var: None for var in variables(eqn.invars) if var in affine and var not in cut}
+        if outputs and sum(map(_size, parents)) <= sum(map(_size, outputs)):
+            cut = {var: None for var in cut if var not in outputs} | parents
+    return Taps(tuple(cut), tuple(var not in by_row for var in cut for _ in range(_size(var))))
+
+
+def _is_linear(eqn: JaxprEqn, moving: list[Var]) -> bool:
+    name = eqn.primitive.name
+    if name in ("mul", "dot_general"):
+        return len(moving) == 1
+    if name == "div":
+        return len(moving) == 1 and moving[0] is eqn.invars[0]
+    if name == "convert_element_type":
+        return jnp.issubdtype(eqn.params["new_dtype"], jnp.floating)
+    return name in _LINEAR_IN_ALL
+
+
+def _size(var: Var) -> int:
+    return math.prod(var.aval.shape)
