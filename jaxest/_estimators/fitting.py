@@ -21,8 +21,6 @@ from jaxest._solving.problem import Problem
 from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES
 from jaxest._solving.starts import best_solution, scattered_starts
 
-TOL = 1e-8
-MAX_STEPS = 1000
 _MOST_PARAMETERS = 5000
 
 

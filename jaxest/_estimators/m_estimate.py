@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxest._arrays import PyTree
-from jaxest._estimators.fitting import MAX_STEPS, TOL, fit_model
+from jaxest._estimators.fitting import fit_model
 from jaxest._results.fit import Fit
+from jaxest._solving.newton import MAX_STEPS, TOL
 from jaxest._tracing.scope import float64
 
 

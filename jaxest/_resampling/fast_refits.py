@@ -1,12 +1,13 @@
-"""Refits of a regular optimum under new weights, in about two passes each.
+"""Refits of a regular optimum under new weights, in one or two passes each.
 
 A replicate starts from a cubic model: its own gradient and Hessian at the estimate, with the full sample's
 third derivatives. Newton steps follow, until the error left after one is negligible. Replicates that do not
-behave are handed back, for the full solver.
+settle are handed back, for the full solver.
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,121 +17,174 @@ from jax import lax
 from jaxest._arrays import Array, norm, to_host
 from jaxest._resampling.passes import PlainPass, TappedPass, prepare_pass
 from jaxest._solving.problem import Problem
-from jaxest._tracing.blocks import block_length, on_cpu
+from jaxest._tracing.blocks import WIDE_VECTORS, on_cpu
 
-_MOST_PASSES = 12
-_MOST_CUBIC = 64
+_MOST_PASSES = 30
+_MOST_CUBIC = 48
 """Beyond this many parameters, the third derivatives cost more than the passes that they save."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Stepper:
+class FastRefits:
     """Lengths are in standard errors: the objective is divided by `unit`, and z is whitened."""
 
     derivatives: PlainPass | TappedPass
+    flat: Array
+    factor: Array
     unit: Array
+    tolerance: Array
     third: Array
     """The full sample's third derivatives, k by k by k, or empty."""
+    roughness: Array
+    """Their norm."""
+    block: int = dataclasses.field(metadata={"static": True})
+    """How many replicates share a pass."""
+    chunk: int = dataclasses.field(metadata={"static": True})
+    """How many replicates share a call. The unsettled ones among them are packed into full blocks."""
 
+    @classmethod
+    def of(
+        cls, problem: Problem, flat: Array, factor: Array, unit: float, tolerance: float, dtype: Any
+    ) -> "FastRefits":
+        """`factor` @ `factor`.T is the inverse Hessian, and `unit` scales it to a covariance.
 
-class _Stepped(NamedTuple):
-    value: Array
-    step: Array
-    hessian: Array
-    amplification: Array
-    """The largest diagonal entry of the inverse Hessian, or NaN if the Hessian is not positive definite."""
-
-
-class FastRefits:
-    def __init__(self, problem: Problem, flat: Array, factor: Array, unit: float, tolerance: float) -> None:
-        """`factor` @ `factor`.T is the inverse Hessian, and `unit` scales it to the covariance."""
-        self.flat, self.factor, self.tolerance = flat, factor * unit**0.5, tolerance
-        self.must_confirm = problem.model.program.may_have_kinks
-        k, n = factor.shape[1], len(problem.weights)
-        derivatives = prepare_pass(problem, flat, self.factor)
-        self.block = replicates_in_block(n, k, derivatives.width)
-        cubic = k * (k <= _MOST_CUBIC)
-        self.stepper = Stepper(derivatives, np.float64(unit), np.zeros((cubic, cubic, cubic)))
-        self.roughness = self._measure_bends(problem.weights, k) if cubic else np.inf
-
-    def _measure_bends(self, weights: Array, k: int) -> float:
-        """Sets the third derivatives from Hessians half a standard error away, and returns their norm."""
-        z, weights = np.concatenate([np.eye(k), -np.eye(k)]) / 2, np.asarray(weights)[None]
-        hessians = np.concatenate([found.hessian for found in self._steps(weights, np.zeros(2 * k, int), z)])
-        third = np.nan_to_num(hessians[:k] - hessians[k:], posinf=0, neginf=0)
-        self.stepper = dataclasses.replace(self.stepper, third=jax.device_put(third))
-        return float(np.linalg.norm(third.reshape(k, -1), 2))
-
-    def _steps(self, weights: Array, which: Array, z: Array | None) -> list[_Stepped]:
-        """One pass for each of the rows `which` of `weights`, in blocks of one shape."""
-        count, pending = len(which), []
-        for start in range(0, count, self.block):
-            picks = np.minimum(np.arange(start, start + self.block), count - 1)
-            pending.append(_step(self.stepper, weights, which[picks], None if z is None else z[picks]))
-        return [
-            _Stepped(*(part[: count - start] for part in to_host(found)))
-            for start, found in zip(range(0, count, self.block), pending)
-        ]
+        `dtype` is that of the weights to come, and can hold the problem's own.
+        """
+        factor, k = factor * unit**0.5, factor.shape[1]
+        derivatives = prepare_pass(problem, flat, factor)
+        third = np.zeros((k * (k <= _MOST_CUBIC),) * 3)
+        numbers = (np.float64(unit), np.float64(tolerance), third, np.float64(0))
+        refits = jax.device_put(cls(derivatives, flat, factor, *numbers, *_sizes(derivatives, k)))
+        if not third.size:
+            return refits
+        third = _third_derivatives(refits, dtype, k)
+        roughness = np.linalg.norm(third.reshape(k, -1), 2)
+        return dataclasses.replace(refits, third=jax.device_put(third), roughness=jax.device_put(roughness))
 
     def __call__(self, weights: Array, count: int) -> tuple[Array, Array]:
-        """The flat refits for the first `count` rows of `weights`, and which of them can be trusted."""
-        active = np.arange(count)
-        first = _joined(self._steps(weights, active, None))
-        z, lowest = first.step, first.value
-        # A Hessian that is indefinite at the estimate says nothing of where the optimum went.
-        active = active[np.isfinite(first.amplification + first.value)]
-        done = np.zeros(count, bool)
-        for _ in range(_MOST_PASSES):
-            if not active.size:
-                break
-            found = _joined(self._steps(weights, active, z[active]))
-            length, travelled = norm(found.step, axis=1), norm(z[active], axis=1)
-            drift = norm((found.hessian - np.eye(z.shape[1])).reshape(len(active), -1), axis=1)
-            bend = np.maximum(
-                self.roughness if np.isfinite(self.roughness) else 0, drift / np.maximum(travelled, 1)
-            )
-            error = length if self.must_confirm else length**2 * bend * np.maximum(found.amplification, 1)
-            descended = found.value <= lowest[active] + 1e-6 + 1e-10 * abs(found.value)
-            sound = np.isfinite(error + found.amplification + found.value) & descended
-            z[active] += found.step
-            lowest[active] = found.value
-            finished = sound & (error < self.tolerance) & (length < 0.1)
-            done[active[finished]] = True
-            active = active[sound & ~finished]
-        return self.flat + z @ self.factor.T, done
+        """For the first `count` of a chunk of weights: the best values found, and which are refits."""
+        last = _refine(self, weights, *_cubic_start(self, weights), count, _MOST_PASSES)
+        z, done = (part[:count] for part in to_host(last[:2]))
+        return to_host(self.flat) + z @ to_host(self.factor).T, done
 
 
-def _joined(parts: list[_Stepped]) -> _Stepped:
-    return _Stepped(*map(np.concatenate, zip(*parts)))
+def _sizes(derivatives: PlainPass | TappedPass, k: int) -> tuple[int, int]:
+    """Powers of two that depend on the problem alone, so that any number of replicates compiles once."""
+    n = len(derivatives.problem.weights)
+    held = n * (k if isinstance(derivatives, PlainPass) and not derivatives.problem.per_row else 1)
+    wanted, budget, most = (64 if n < 2000 else 32, 2**24, 1024) if on_cpu() else (2**12, 2**29, 2**15)
+    block = _power_of_two(min(wanted, budget // max(held, 4 * k * k)))
+    return block, max(block, _power_of_two(min(most, budget // 4 // max(n, 4 * k * k))))
 
 
-def replicates_in_block(n: int, k: int, width: int) -> int:
-    """Enough to share the work on each row, and no more than keeps their weights and Hessians small."""
-    wanted = max(block_length(n * width), 32)
-    most = max(1, min(2**24 if on_cpu() else 2**28, 2**28) // max(n, 4 * k * k))
-    return 1 << (min(wanted, most, 256 if on_cpu() else 2**14).bit_length() - 1)
+def _power_of_two(most: int) -> int:
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
-@jax.jit
-def _step(stepper: Stepper, weights: Array, which: Array, z: Array | None) -> _Stepped:
-    sums = stepper.derivatives(None if z is None else z.T, weights[which].T)
-    value, gradient, hessian = (part / stepper.unit for part in sums)
-    inverse, definite = _inverse(hessian)
-    step = newton = -(inverse * gradient).sum(1)
-    if z is None and stepper.third.size:
-        for _ in range(2):
-            pull = (jnp.einsum("ijl,lr->ijr", stepper.third, step) * step).sum(1) / 2
+def _third_derivatives(refits: FastRefits, dtype: Any, k: int) -> Array:
+    """Differences of Hessians half a standard error away. They reuse the compiled pass."""
+    points, size = np.concatenate([np.eye(k), -np.eye(k)]) / 2, refits.chunk
+    weights = np.asarray(refits.derivatives.problem.weights).astype(dtype)
+    weights, hessians = jax.device_put(np.broadcast_to(weights, (size, len(weights)))), []
+    for z in np.split(points, range(size, 2 * k, size)):
+        padded, lowest = jax.device_put((np.resize(z, (size, k)), np.zeros(size)))
+        hessians.extend(np.asarray(_refine(refits, weights, padded, lowest, len(z), 1)[2])[: len(z)])
+    return np.nan_to_num(np.subtract(hessians[:k], hessians[k:]), posinf=0, neginf=0)
+
+
+@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
+def _cubic_start(refits: FastRefits, weights: Array) -> tuple[Array, Array]:
+    """Each replicate's first point, and its objective at the estimate: NaN if it is not convex there."""
+
+    def of_block(weights: Array) -> tuple[Array, Array]:
+        value, gradient, hessian = (part / refits.unit for part in refits.derivatives(None, weights))
+        inverse, definite = _inverse(hessian)
+        step = newton = -(inverse * gradient).sum(1)
+        for _ in range(2 if refits.third.size else 0):
+            pull = (jnp.tensordot(refits.third, step, 1) * step).sum(1) / 2
             correction = -(inverse * pull).sum(1)
             step = newton + jnp.where(norm(correction, 0) < 0.5 * norm(newton, 0), correction, 0.0)
-    amplification = jnp.where(definite, inverse.diagonal().max(1), jnp.nan)
-    return _Stepped(value, step.T, jnp.moveaxis(hessian, -1, 0), amplification)
+        return _capped(step, gradient).T, jnp.where(definite, value, jnp.nan)
+
+    size = min(refits.chunk, 2 * refits.block)
+    z, value = lax.map(of_block, weights.reshape(-1, size, weights.shape[1]))
+    return z.reshape(refits.chunk, -1), value.ravel()
+
+
+class _Progress(NamedTuple):
+    z: Array
+    """The point to try next, or the refit."""
+    best: Array
+    lowest: Array
+    passes: Array
+    active: Array
+    done: Array
+    hessian: Array
+
+
+@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
+def _refine(
+    refits: FastRefits, weights: Array, z: Array, lowest: Array, count: Array, most_passes: Array
+) -> tuple[Array, Array, Array]:
+    """Newton steps with backtracking. Returns the points, which of them are refits, and the last Hessians."""
+    size, k = z.shape
+
+    def advance(everyone: _Progress) -> _Progress:
+        which = jnp.flatnonzero(everyone.active, size=refits.block, fill_value=size)
+        old, own_weights = jax.tree.map(lambda a: a.at[which].get(mode="clip"), (everyone, weights))
+        new = _newton_pass(refits, old, own_weights)
+        new = new._replace(active=new.active & (new.passes < most_passes))
+        return jax.tree.map(lambda a, b: a.at[which].set(b, mode="drop"), everyone, new)
+
+    active = jnp.arange(size) < count
+    first = _Progress(
+        z, jnp.zeros_like(z), lowest, jnp.zeros(size, int), active, active & False, jnp.zeros((size, k, k))
+    )
+    last = lax.while_loop(lambda progress: progress.active.any(), advance, first)
+    return jnp.where(last.done[:, None], last.z, last.best), last.done, last.hessian
+
+
+def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progress:
+    value, gradient, hessian = (part / refits.unit for part in refits.derivatives(old.z, weights))
+    inverse, definite = _inverse(hessian)
+    step = -(inverse * gradient).sum(1)
+    length, softness = norm(step, 0), inverse.diagonal().max(1)
+
+    # A Newton step leaves an error of about its square times the third derivative, over the curvature.
+    drift = norm((hessian - jnp.eye(len(step))[..., None]).reshape(-1, len(value)), 0)
+    bend = jnp.maximum(refits.roughness, drift / jnp.maximum(norm(old.z, 1), 1))
+    error = length**2 * bend * jnp.maximum(softness, 1)
+    if refits.derivatives.problem.model.program.may_have_kinks:  # the step could cross one
+        error = jnp.maximum(error, length)
+
+    descended = (value <= old.lowest + 1e-6 + 1e-11 * abs(value)) & definite & jnp.isfinite(value + length)
+    done = descended & (error < refits.tolerance) & (length < 0.05)
+    # Only the full solver can be trusted where the objective is not convex: there may be several optima.
+    # Curvature that has all but vanished is a divergence or a singularity, which the full solver must name.
+    hopeless = ~jnp.isfinite(old.lowest) | (~definite & jnp.isfinite(value)) | (descended & (softness > 1e5))
+    ahead, back = old.z + _capped(step, gradient).T, old.best + 0.3 * (old.z - old.best)
+    return _Progress(
+        z=jnp.where(descended[:, None], ahead, back),
+        best=jnp.where(descended[:, None], old.z, old.best * (definite | ~jnp.isfinite(value))[:, None]),
+        lowest=jnp.where(descended, value, old.lowest),
+        passes=old.passes + 1,
+        active=~done & ~hopeless,
+        done=done & ~hopeless,
+        hessian=jnp.moveaxis(hessian, -1, 0),
+    )
+
+
+def _capped(step: Array, gradient: Array) -> Array:
+    """Where the curvature has fallen, a step goes no further than a few errors beyond a gradient step."""
+    return step * jnp.minimum(1, (3 + 2 * norm(gradient, 0)) / norm(step, 0))
 
 
 def _inverse(matrices: Array) -> tuple[Array, Array]:
     """Inverts k by k by R symmetric matrices by sweeping, and says which are positive definite.
 
-    LAPACK would loop over them one by one, and its batched Cholesky can deadlock when called from threads.
+    LAPACK would take the matrices one by
+    one, and its batched Cholesky can deadlock when it is called from threads.
     """
     k = len(matrices)
 
@@ -139,10 +193,8 @@ def _inverse(matrices: Array) -> tuple[Array, Array]:
         row, is_pivot = swept[j], (jnp.arange(k) == j)[:, None]
         pivot = row[j]
         scaled = jnp.where(is_pivot, -1.0, row) / pivot
-        rest = swept - row[:, None] * scaled
-        return jnp.where(is_pivot[:, None], scaled, jnp.where(is_pivot, scaled[:, None], rest)), jnp.minimum(
-            least, pivot
-        )
+        rest = jnp.where(is_pivot, scaled[:, None], swept - row[:, None] * scaled)
+        return jnp.where(is_pivot[:, None], scaled, rest), jnp.minimum(least, pivot)
 
     swept, least = lax.fori_loop(0, k, sweep, (matrices, jnp.ones(matrices.shape[-1])))
-    return -swept, least > 1e-6
+    return -swept, least > 1e-9

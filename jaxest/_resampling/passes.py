@@ -7,7 +7,7 @@ are matrix products with columns that all replicates share.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +18,17 @@ from jaxest._inputs.charts import triangle_positions
 from jaxest._solving.problem import Columns, Problem
 from jaxest._tracing.blocks import block_length, sum_blocks
 from jaxest._tracing.fast_math import with_fast_math
-from jaxest._tracing.taps import Taps, find_taps
+from jaxest._tracing.taps import Taps, tap_derivatives, usable_taps
 
 Derivatives = tuple[Array, Array, Array]
 """Values, gradients and Hessians, with the replicates on the last axis."""
 
-_MOST_TAPS = 8
-
 
 def prepare_pass(problem: Problem, flat: Array, factor: Array) -> "PlainPass | TappedPass":
+    """Either is called with `z`, R by k or None for the estimate itself, and `weights`, R by n."""
     problem = dataclasses.replace(problem, chart=None)
-    program = problem.model.program
-    if problem.per_row and not program.primitives & {"while", "custom_vjp_call"}:
-        taps = find_taps(program)
-        if 0 < len(taps.shared) <= _MOST_TAPS:
-            return TappedPass.of(problem, taps, flat, factor)
-    return PlainPass(problem, flat, factor)
+    taps = usable_taps(problem.model.program) if problem.per_row else None
+    return TappedPass.of(problem, taps, flat, factor) if taps else PlainPass(problem, flat, factor)
 
 
 @jax.tree_util.register_dataclass
@@ -43,17 +38,11 @@ class PlainPass:
     flat: Array
     factor: Array
 
-    @property
-    def width(self) -> int:
-        """About how many numbers a pass holds for one row of one replicate."""
-        return self.factor.shape[1]
-
     def __call__(self, z: Array | None, weights: Array) -> Derivatives:
-        """`z` is k by R, or None for the estimate itself. `weights` is n by R."""
         problem = self.problem
 
         def block(rows: tuple[Columns, Array], weights: Array) -> Derivatives:
-            columns, present = rows
+            (columns, present), weights = rows, weights.astype(float)
 
             def one(flat: Array, weights: Array) -> Derivatives:
                 gradient = functools.partial(
@@ -62,80 +51,72 @@ class PlainPass:
                 (slope, terms), (bends, _) = problem.along(gradient, flat, self.factor)
                 return (weights * terms).sum(), slope @ self.factor, bends @ self.factor
 
-            flat = self.flat if z is None else self.flat[:, None] + self.factor @ z
-            return jax.vmap(one, (None if z is None else 1, 1), -1)(flat, weights)
+            flat = self.flat if z is None else self.flat + z @ self.factor.T
+            return jax.vmap(one, (None if z is None else 0, 0), -1)(flat, weights)
 
-        length = problem.rows_in_block(weights.shape[1] * self.width)
+        length = problem.rows_in_block(len(weights) * self.factor.shape[1])
         return sum_blocks(with_fast_math(block), (problem.columns, problem.weights != 0), weights, length)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TappedPass:
-    """Tap a is centres[a] + loadings[a] @ (mixings[a] @ z). A shared tap has no loadings."""
+    """Tap a is centres[a] + loadings[a] @ mixings[a] @ z. A shared tap has no loadings."""
 
     problem: Problem
     centres: list[Array]
     loadings: list[Array | None]
     mixings: list[Array]
+    at_estimate: list[Array]
+    """Each row's term and its derivatives in the taps, in the order of `tap_derivatives`."""
     taps: Taps = dataclasses.field(metadata={"static": True})
-
-    width = 1
 
     @classmethod
     def of(cls, problem: Problem, taps: Taps, flat: Array, factor: Array) -> "TappedPass":
-        centres, loadings, mixings = [], [], []
-        present = np.asarray(problem.weights)[:, None] != 0
-        for shared, centre, slopes in zip(taps.shared, *to_host(_linearise_taps(problem, flat, taps))):
-            loading, mixing = None, slopes[None] @ factor if shared else None
-            if not shared:
-                # A tap spans only its own parameters. Whitening them keeps the products well conditioned.
-                slopes = np.where(present, slopes, 0.0)
-                own = slopes.any(0)
-                own[0] |= not own.any()
-                directions, triangle = np.linalg.qr(factor[own].T)
-                loading, mixing = slopes[:, own] @ triangle.T, directions.T
-            centres.append(centre)
-            loadings.append(loading)
-            mixings.append(mixing)
-        return cls(problem, *jax.device_put((centres, loadings, mixings)), taps)
+        centres, slopes, at_estimate = _linearise_taps(problem, flat, taps)
+        loadings: list[Array | None] = []
+        mixings = []
+        for shared, slope in zip(taps.shared, to_host(slopes)):
+            if shared:
+                loadings.append(None)
+                mixings.append(slope[None] @ factor)
+                continue
+            # A tap spans only its own parameters. Whitening them keeps the products well conditioned.
+            own = slope.any(0)
+            own[0] |= not own.any()
+            directions, triangle = np.linalg.qr(factor[own].T)
+            loadings.append((slope if own.all() else slope[:, own]) @ triangle.T)
+            mixings.append(directions.T)
+        return cls(problem, centres, *jax.device_put((loadings, mixings)), at_estimate, taps)
 
     def __call__(self, z: Array | None, weights: Array) -> Derivatives:
-        """`z` is k by R, or None for the estimate itself. `weights` is n by R."""
-        shared, count = self.taps.shared, len(self.taps.shared)
-        pairs = list(itertools.combinations_with_replacement(range(count), 2))
-        moves = [None if z is None else mixing @ z for mixing in self.mixings]
+        length = max(block_length(min(len(weights), 64)) // 2, 64)
+        if z is None:
+            sums = sum_blocks(_sums_at_estimate, (self.at_estimate, self.loadings), weights, length)
+        else:
+            centres = [None if shared else centre for shared, centre in zip(self.taps.shared, self.centres)]
+            block = functools.partial(self._sums_at, [z @ mixing.T for mixing in self.mixings])
+            sums = sum_blocks(block, (self.problem.columns, centres, self.loadings), weights, length)
+        return self._assembled([total.T for total in sums])
 
-        def block(rows: tuple, weights: Array) -> tuple:
-            columns, own_centres, loadings = rows
-            values = []
-            for a, (move, loading) in enumerate(zip(moves, loadings)):
-                centre = self.centres[a] if shared[a] else own_centres[a]
-                if move is not None:
-                    centre = centre + move[0] if shared[a] else centre[:, None] + loading @ move
-                values.append(centre)
-            term, firsts, seconds = self._row_derivatives(values, columns, pairs, replicated=z is not None)
+    def _sums_at(self, moves: list[Array], rows: tuple, weights: Array) -> list[Array]:
+        columns, centres, loadings = rows
+        values = [
+            self.centres[a] + move[:, 0] if loading is None else centres[a] + move @ loading.T
+            for a, (move, loading) in enumerate(zip(moves, loadings))
+        ]
+        # What depends on the row alone, or on the replicate alone, is computed once for it.
+        by_row = _row_derivatives(self.problem, self.taps, weights.shape[1])
+        derivatives = with_fast_math(jax.vmap(by_row, (0, None)))(values, columns)
+        weighted = [jnp.where(weights != 0, weights * derivative, 0.0) for derivative in derivatives]
+        pairs = zip(weighted, _bases(loadings))
+        return [part.sum(1, keepdims=True) if basis is None else part @ basis.T for part, basis in pairs]
 
-            def total(derivative: Array, basis: Array | None) -> Array:
-                derivative = derivative[:, None] if z is None else derivative
-                weighted = jnp.where(weights != 0, weights * derivative, 0.0)
-                return weighted.sum(0, keepdims=True) if basis is None else basis.T @ weighted
-
-            gradients = [total(first, loading) for first, loading in zip(firsts, loadings)]
-            bends = [
-                total(d, _products(loadings[a], loadings[b], a == b)) for d, (a, b) in zip(seconds, pairs)
-            ]
-            return total(term, None)[0], gradients, bends
-
-        own_centres = [None if is_shared else centre for is_shared, centre in zip(shared, self.centres)]
-        rows = (self.problem.columns, own_centres, self.loadings)
-        value, gradients, bends = sum_blocks(
-            block, rows, weights, max(block_length(4 * weights.shape[1]), 64)
-        )
-
-        sizes = [len(mixing) for mixing in self.mixings]
+    def _assembled(self, sums: list[Array]) -> Derivatives:
+        """From the sums for each tap and pair of taps to the derivatives in z."""
+        count, sizes = len(self.mixings), [len(mixing) for mixing in self.mixings]
         parts = {}
-        for bend, (a, b) in zip(bends, pairs):
+        for (a, b), bend in zip(itertools.combinations_with_replacement(range(count), 2), sums[1 + count :]):
             parts[a, b] = (
                 bend[triangle_positions(sizes[a])] if a == b else bend.reshape(sizes[a], sizes[b], -1)
             )
@@ -144,55 +125,51 @@ class TappedPass:
             [jnp.concatenate([parts[a, b] for b in range(count)], 1) for a in range(count)]
         )
         mixing = jnp.concatenate(self.mixings)
-        return (
-            value,
-            mixing.T @ jnp.concatenate(gradients),
-            jnp.einsum("ai,bj,abr->ijr", mixing, mixing, full),
-        )
-
-    def _row_derivatives(
-        self, values: list[Array], columns: Columns, pairs: Sequence[tuple[int, int]], *, replicated: bool
-    ) -> tuple[Array, list[Array], list[Array]]:
-        """Each row's term, and its first and second derivatives in the taps."""
-        problem = self.problem
-
-        def derivatives(values: list[Array], row: Columns) -> tuple[Array, list[Array], list[Array]]:
-            def term(values: list[Array]) -> Array:
-                return self.taps.term(problem.model, values, row) * (-1.0 if problem.is_likelihood else 1.0)
-
-            value, firsts = jax.value_and_grad(term)(values)
-            rows = [_partial(jax.grad(term), values, a) for a in range(len(values))]
-            return value, firsts, [rows[a][b] for a, b in pairs]
-
-        # What depends on the row alone, or the replicate alone, is then computed once for it.
-        mapped = jax.vmap(derivatives, (0, None)) if replicated else derivatives
-        axes = [None if shared else 0 for shared in self.taps.shared]
-        n = max((len(a) for a in [*columns, *(v for v, axis in zip(values, axes) if axis == 0)]), default=1)
-        return with_fast_math(jax.vmap(mapped, (axes, 0), axis_size=n))(values, columns)
+        half = jnp.tensordot(mixing.T, full, 1).swapaxes(0, 1)
+        return sums[0][0], mixing.T @ jnp.concatenate(sums[1 : 1 + count]), jnp.tensordot(mixing.T, half, 1)
 
 
-def _partial(fn: Callable, values: list[Array], a: int) -> list[Array]:
-    """The derivative in one argument, with no arithmetic spent on zero tangents for the others."""
-    return jax.jvp(lambda v: fn([*values[:a], v, *values[a + 1 :]]), (values[a],), (jnp.ones(()),))[1]
+def _sums_at_estimate(rows: tuple[list[Array], list[Array | None]], weights: Array) -> list[Array]:
+    derivatives, loadings = rows
+    columns = [d[None] if basis is None else d * basis for d, basis in zip(derivatives, _bases(loadings))]
+    return jnp.split(weights @ jnp.concatenate(columns).T, np.cumsum([len(part) for part in columns])[:-1], 1)
 
 
-def _products(left: Array | None, right: Array | None, symmetric: bool) -> Array | None:
-    """Each row's products of two taps' loadings: the lower triangle if the taps are the same."""
-    if left is None or right is None:
-        return right if left is None else left
-    if symmetric:
-        rows, columns = np.tril_indices(left.shape[1])
-        return (left.T[rows] * left.T[columns]).T
-    return (left.T[:, None] * right.T[None]).reshape(-1, len(left)).T
+def _bases(loadings: list[Array | None]) -> list[Array | None]:
+    """What each derivative is summed against, with the rows last: 1, loadings, or products of two."""
+    turned = [None if loading is None else loading.T for loading in loadings]
+    products = []
+    for left, right in itertools.combinations_with_replacement(turned, 2):
+        if left is None or right is None:
+            products.append(right if left is None else left)
+        elif left is right:
+            rows, columns = np.tril_indices(len(left))
+            products.append(left[rows] * left[columns])
+        else:
+            products.append((left[:, None] * right).reshape(-1, left.shape[1]))
+    return [None, *turned, *products]
+
+
+def _row_derivatives(problem: Problem, taps: Taps, n: int) -> Callable[[list[Array], Columns], list[Array]]:
+    def one(values: list[Array], row: Columns) -> list[Array]:
+        sign = -1.0 if problem.is_likelihood else 1.0
+        return tap_derivatives(lambda values: sign * taps.term(problem.model, values, row), values)
+
+    return jax.vmap(one, (taps.axes, 0), axis_size=n)
 
 
 @functools.partial(jax.jit, static_argnames="taps")
-def _linearise_taps(problem: Problem, flat: Array, taps: Taps) -> tuple[list[Array], list[Array]]:
+def _linearise_taps(problem: Problem, flat: Array, taps: Taps) -> tuple[list[Array], ...]:
+    """The taps at the estimate, their slopes in the parameters, and each row's derivatives in them."""
+
     def one(row: Columns) -> tuple[list[Array], list[Array]]:
         def values(flat: Array) -> list[Array]:
             return taps.values(problem.model, flat, row)
 
         return values(flat), [jax.grad(lambda x, a=a: values(x)[a])(flat) for a in range(len(taps.shared))]
 
-    axes = [None if shared else 0 for shared in taps.shared]
-    return jax.vmap(one, out_axes=(axes, axes), axis_size=len(problem.weights))(problem.columns)
+    n, present = len(problem.weights), problem.weights != 0
+    centres, slopes = jax.vmap(one, out_axes=(taps.axes, taps.axes), axis_size=n)(problem.columns)
+    slopes = [slope if slope.ndim == 1 else jnp.where(present[:, None], slope, 0.0) for slope in slopes]
+    derivatives = with_fast_math(_row_derivatives(problem, taps, n))(centres, problem.columns)
+    return centres, slopes, [jnp.where(present, derivative, 0.0) for derivative in derivatives]

@@ -1,6 +1,7 @@
 """How a replicate's row weights are drawn. The draws are made on the device, from the seed and i alone."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from jaxest._arrays import Array
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.wording import rows_phrase
-from jaxest._tracing.blocks import on_cpu
+from jaxest._tracing.blocks import WIDE_VECTORS, on_cpu
 
 # Past this many observations a row, splitting the total by binomials is cheaper than drawing each one.
 _MOST_COPIES = 64
@@ -40,7 +41,14 @@ class Pairs:
         if sampling.clusters:
             (grouping,) = sampling.clusters
             present = np.flatnonzero(grouping.sums(weights[:, None]))
-            return cls(key, present, np.asarray(grouping.codes), weights, None, grouping.size)
+            return cls(
+                key,
+                present,
+                np.asarray(grouping.codes),
+                weights if sampling.weighting else None,
+                None,
+                grouping.size,
+            )
         copies = np.asarray(sampling.copies)
         if (partial := np.flatnonzero(copies % 1)).size:
             raise ValueError(
@@ -58,10 +66,14 @@ class Pairs:
             return int(np.sum(self.counts))
         return self.size if self.slots is None else len(self.slots)
 
-    def _draw(self, key: Array) -> Array:
-        if self.counts is not None:
-            return jax.random.multinomial(key, self.counts.sum(), self.counts / self.counts.sum())
-        drawn = _uniform_indices(jax.random.bits(key, dtype=jnp.uint64), self.units)
+    @property
+    def dtype(self) -> type:
+        """Bytes keep a chunk of weights in the cache. A unit is drawn 256 times with a chance below 1e-500."""
+        one_unit_a_row = self.groups is not None or (self.slots is None and self.counts is None)
+        return np.uint8 if one_unit_a_row and self.scale is None else np.float64
+
+    def _draw(self, seed: Array) -> Array:
+        drawn = _uniform_indices(seed, self.units)
         drawn = drawn if self.slots is None else self.slots[drawn]
         # Without these two promises the scatter is many times slower on a CPU.
         tally = (
@@ -69,17 +81,19 @@ class Pairs:
             .at[drawn]
             .add(1, mode="promise_in_bounds", wrap_negative_indices=False)
         )
-        weights = (tally if self.groups is None else tally[self.groups]).astype(jnp.float64)
-        return weights if self.scale is None else weights * self.scale
+        weights = tally if self.groups is None else tally[self.groups]
+        return (weights if self.scale is None else weights * self.scale).astype(self.dtype)
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
 def draw_weights(scheme: Pairs, replicates: Array) -> Array:
     """One row of weights for each of the replicates, given by number."""
     key = jax.random.wrap_key_data(scheme.key, impl="threefry2x32")
     keys = jax.vmap(lambda i: jax.random.fold_in(key, i))(replicates)
-    in_turn = on_cpu() and scheme.counts is None
-    return lax.map(scheme._draw, keys) if in_turn else jax.vmap(scheme._draw)(keys)
+    if (counts := scheme.counts) is not None:
+        return jax.vmap(lambda key: jax.random.multinomial(key, counts.sum(), counts / counts.sum()))(keys)
+    seeds = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint64))(keys)
+    return lax.map(scheme._draw, seeds) if on_cpu() else jax.vmap(scheme._draw)(seeds)
 
 
 def _uniform_indices(seed: Array, n: int) -> Array:

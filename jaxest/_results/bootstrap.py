@@ -86,7 +86,7 @@ class Bootstrap(Result):
         check_count("i", i, least=0)
         if i >= len(self.replicates):
             raise ValueError(f"There is no replicate {i}: they run from 0 to {len(self.replicates) - 1}.")
-        return np.array(draw_weights(self._scheme, np.array([i])))[0]
+        return np.array(draw_weights(self._scheme, np.array([i])), float)[0]
 
     @float64
     def conf_int(self, level: float = 0.95, method: str = "bca") -> Array:

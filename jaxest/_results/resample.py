@@ -1,19 +1,20 @@
 """Runs the bootstrap of a fit: chooses the units, refits, and maps the replicates."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
 
-from jaxest._arrays import Array, norm, to_host
-from jaxest._inference.covariances import Cluster, Observed, row_meat
+from jaxest._arrays import Array, to_host
+from jaxest._inference.covariances import Cluster, Sandwich
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.wording import check_choice, check_count, listing
 from jaxest._resampling.fast_refits import FastRefits
-from jaxest._resampling.refits import Refits, fast_refits, full_refits
+from jaxest._resampling.refits import Progress, Refits, fast_refits, full_refits
 from jaxest._resampling.schemes import Pairs
 from jaxest._results.origin import Origin
+from jaxest._solving.newton import MAX_STEPS, Limits
 from jaxest._solving.verdict import CONVERGED, STATUSES
 
 _ACCURACY = 1e-4
@@ -42,16 +43,7 @@ def resample(
     pairs = Pairs.of(sampling, seed)
 
     with tqdm(total=replicates, desc="Bootstrap", delay=2, leave=False, disable=not progress) as bar:
-        flat, done = _regular_refits(origin, pairs, replicates, bar.update)
-        status = np.full(replicates, CONVERGED)
-        if (rest := np.flatnonzero(~done)).size:
-            limits = origin.limits._replace(
-                tol=np.float64(_ACCURACY / 100), max_steps=np.maximum(origin.limits.max_steps, 1000)
-            )
-            flat[rest], status[rest] = full_refits(
-                origin.problem, solution.near, limits, pairs, rest, bar.update
-            )
-    return Refits(flat, status), pairs, sampling
+        return _refits(origin, pairs, replicates, bar.update), pairs, sampling
 
 
 def _units(origin: Origin, cluster: Any) -> Sampling:
@@ -72,25 +64,33 @@ def _units(origin: Origin, cluster: Any) -> Sampling:
     return sampling
 
 
-def _regular_refits(
-    origin: Origin, pairs: Pairs, count: int, advance: Callable[[int], object]
-) -> tuple[Array, Array]:
-    """The replicates that a few plain Newton steps settle, and which those are."""
+def _refits(origin: Origin, pairs: Pairs, count: int, advance: Progress) -> Refits:
+    """Plain Newton steps settle most replicates of a regular optimum. The full solver takes the rest."""
     problem, solution, parameters = origin.problem, origin.solution, origin.inputs.parameters
     factor = solution.jacobian @ solution.root
-    # Accuracy is judged by the smallest error that anyone would quote: model-based, sandwich or clustered.
-    scores = None if isinstance(origin.covariance, Observed) else origin.scores()
-    meats = [np.eye(factor.shape[1])] if problem.is_likelihood else []
-    if scores is not None:
-        meats += [
-            row_meat(scores, origin.sampling),
-            origin.covariance.meat(lambda: scores, origin.sampling, factor.shape[1]),
-        ]
-    ratios = np.array([((factor @ meat) * factor).sum(1) / norm(factor, axis=1) ** 2 for meat in meats])
-    unit = 1.0 if problem.is_likelihood else np.nanmean(ratios[0])
-    if solution.at_bound.any() or solution.at_kink.any() or parameters is None or not unit > 0:
-        return np.zeros((count, len(solution.flat))), np.zeros(count, bool)
-    tolerance = _ACCURACY * np.clip(np.nanmin(ratios) / unit, 1e-6, 1) ** 0.5
-    refit = FastRefits(problem, solution.flat, factor, unit, tolerance)
-    flat, done = fast_refits(refit, pairs, count, len(problem.weights), advance)
-    return flat, done & parameters.contains(flat)
+    unit, finest = _error_scales(origin, factor)
+    flat, status = np.zeros((count, len(factor))), np.full(count, CONVERGED)
+    rest, starts = np.arange(count), np.broadcast_to(solution.near, (count, len(solution.near)))
+    if parameters is not None and unit > 0 and not (solution.at_bound | solution.at_kink).any():
+        refit = FastRefits.of(problem, solution.flat, factor, unit, _ACCURACY * finest, pairs.dtype)
+        flat, done = fast_refits(refit, pairs, count, advance)
+        inside = parameters.contains(flat)
+        advance(-int((done & ~inside).sum()))
+        rest = np.flatnonzero(~(done & inside))
+        starts = np.where(inside[rest, None], parameters.coordinates(flat[rest]), solution.near)
+    if rest.size:
+        limits = Limits(np.float64(1e-2 * _ACCURACY * finest), np.maximum(origin.limits.max_steps, MAX_STEPS))
+        flat[rest], status[rest] = full_refits(problem, limits, pairs, rest, starts, advance)
+    return Refits(flat, status)
+
+
+def _error_scales(origin: Origin, factor: Array) -> tuple[float, float]:
+    """The solver's unit of variance, and the smallest reported standard error on that scale, up to 1."""
+    covariances = (
+        [origin.covariance] if origin.problem.is_likelihood else [origin.covariance, Sandwich("HC0")]
+    )
+    scores, k = functools.cache(origin.scores), factor.shape[1]
+    meats = [covariance.meat(scores, origin.sampling, k) for covariance in covariances]
+    ratios = np.array([((factor @ meat) * factor).sum(1) / (factor**2).sum(1) for meat in meats])
+    unit = 1.0 if origin.problem.is_likelihood else np.nan_to_num(ratios[-1]).mean()
+    return unit, np.clip(np.nan_to_num(ratios / unit, nan=1.0).min(), 1e-4, 1) ** 0.5

@@ -8,6 +8,9 @@ from jaxest._solving.problem import Evaluation, Problem, evaluate
 from jaxest._solving.quadratic import first_frame, next_frame
 from jaxest._solving.steps import Point, Step, locate, propose
 
+TOL = 1e-8
+MAX_STEPS = 1000
+
 
 class Stop(enum.IntEnum):
     """Why the iteration ended. The verdict turns this into a status."""

@@ -65,7 +65,7 @@ class Problem:
         return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), in_axes=1, out_axes=(None, 0))(basis)
 
     def rows_in_block(self, width: int) -> int:
-        return max(block_length(width), 256) if self.per_row else len(self.weights)
+        return max(4 * block_length(width), 256) if self.per_row else len(self.weights)
 
 
 def _stand_in(column: Array, present: Array) -> Array:

@@ -30,20 +30,29 @@ def _series(coefficients: Any, x: Array) -> Array:
     return total
 
 
-def _log_near_one(excess: Array) -> Array:
-    """log(1 + excess) = 2 atanh(excess / (2 + excess)), for 1 + excess between sqrt(1/2) and sqrt(2)."""
-    s = excess / (2 + excess)
-    return s * _series(2 / np.arange(1, 19, 2), s * s)
+def _log_fraction() -> tuple[Array, Array]:
+    """P and Q with log(1 + x) = x P(x) / Q(x): Gauss-Legendre quadrature of x / (1 + t x) over t in (0, 1)."""
+    nodes, weights = np.polynomial.legendre.leggauss(7)
+    nodes = (nodes + 1) / 2
+    return sum(weight / 2 * np.poly(-np.delete(nodes, i)) for i, weight in enumerate(weights)), np.poly(
+        -nodes
+    )
+
+
+_LOG_NUMERATOR, _LOG_DENOMINATOR = _log_fraction()
 
 
 def _reduced_log(x: Array, small_excess: Array | None = None) -> Array:
+    """Writes x as 2^exponent (1 + excess), with 1 + excess between sqrt(1/2) and sqrt(2)."""
     bits = lax.bitcast_convert_type(x, jnp.int64)
     exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
     excess = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64) - 1
     if small_excess is not None:
         excess = jnp.where(exponent == 0, small_excess, excess)
-    value = exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2) + _log_near_one(excess)
-    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    below = _series(_LOG_DENOMINATOR, excess)
+    above = exponent.astype(jnp.int32) * math.log(2) * below + excess * _series(_LOG_NUMERATOR, excess)
+    # The division comes last: XLA stores its result, but would repeat cheaper steps for every use.
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, above, x), jnp.where(x == 0, -jnp.inf, jnp.nan)) / below
 
 
 def log(x: Array) -> Array:

@@ -6,8 +6,9 @@ With taps t = A theta + b, the Hessian is a sum of A' D A, where D holds derivat
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
@@ -15,6 +16,7 @@ from jaxest._arrays import Array
 from jaxest._tracing.capture import Captured, Program
 from jaxest._tracing.jaxprs import needed_for, run, variables
 
+_MOST_TAPS = 8
 _LINEAR_IN_ALL = frozenset(
     {
         *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "select_n"),
@@ -32,6 +34,11 @@ class Taps:
     cut: tuple[Var, ...]
     shared: tuple[bool, ...]
     """For each scalar, whether it is the same in every row."""
+
+    @property
+    def axes(self) -> list[int | None]:
+        """The scalars' axes under a vmap over the rows."""
+        return [None if shared else 0 for shared in self.shared]
 
     def values(self, model: Captured, flat: Array, row: Sequence[Array]) -> list[Array]:
         jaxpr = model.program.closed.jaxpr
@@ -53,8 +60,30 @@ def _inputs(model: Captured, flat: Array, row: Sequence[Array]) -> dict[Var, Arr
     return dict(zip(names, [*closed.consts, *model.closure, flat, *row], strict=True))
 
 
+def tap_derivatives(term: Callable[[list[Array]], Array], values: list[Array]) -> list[Array]:
+    """The term, its first derivatives, then its second ones for the pairs a <= b."""
+
+    def bends(a: int) -> list[Array]:
+        # One tap at a time, so that no arithmetic is spent on zero tangents for the others.
+        def slopes(value: Array) -> list[Array]:
+            return jax.grad(term)([*values[:a], value, *values[a + 1 :]])[a:]
+
+        return jax.jvp(slopes, (values[a],), (jnp.ones(()),))[1]
+
+    value, firsts = jax.value_and_grad(term)(values)
+    return [value, *firsts, *(bend for a in range(len(values)) for bend in bends(a))]
+
+
 @functools.lru_cache(maxsize=256)
-def find_taps(program: Program) -> Taps:
+def usable_taps(program: Program) -> Taps | None:
+    """The taps, if they are few and both modes of differentiation apply."""
+    if program.primitives & {"while", "custom_vjp_call"}:
+        return None
+    taps = _find_taps(program)
+    return taps if 0 < len(taps.shared) <= _MOST_TAPS else None
+
+
+def _find_taps(program: Program) -> Taps:
     """A small set of variables, affine in the parameters, that every path to the output passes through."""
     jaxpr = program.closed.jaxpr
     parameters, *row = jaxpr.invars[program.closure_size :]
