@@ -23,10 +23,9 @@ def main():
 
     jax.config.update("jax_enable_x64", True)  # for the hand-written peer
     libraries = ", ".join(f"{name} {version(name)}" for name in ("jaxest", "jax", "statsmodels", "numpy"))
+    cores = f"{os.cpu_count()} {platform.machine()} cores"
     device = jax.devices()[0].device_kind
-    print(
-        f"{libraries}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores; on {device}"
-    )
+    print(f"{libraries}; Python {platform.python_version()}; {cores}; on {device}")
     for name in options.only:
         SECTIONS[name](options)
 

@@ -73,7 +73,8 @@ _REAL = [
         "probit",
         "AER",
         "SwissLabor",
-        "I(1 * (participation == 'yes')) ~ income + age + I(age**2) + education + youngkids + oldkids + foreign",
+        "I(1 * (participation == 'yes')) ~ income + age + I(age**2) + education"
+        " + youngkids + oldkids + foreign",
     ),
     (
         "negative binomial",

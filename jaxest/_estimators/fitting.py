@@ -18,8 +18,8 @@ from jaxest._results.origin import Inputs, Origin
 from jaxest._solving.diagnosis import check_indices, diagnose
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
-from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES
 from jaxest._solving.starts import best_solution, scattered_starts
+from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES
 
 _MOST_PARAMETERS = 5000
 
@@ -47,8 +47,8 @@ def fit_model(
     parameters = read_parameters(init, as_start=True)
     if parameters.layout.size > _MOST_PARAMETERS:
         raise ValueError(
-            f"init has {parameters.layout.size:,} free parameters, and the limit is {_MOST_PARAMETERS:,}: the "
-            "solver works with dense matrices. Hold some with jx.fixed, or absorb fixed effects first."
+            f"init has {parameters.layout.size:,} free parameters, and the limit is {_MOST_PARAMETERS:,}: "
+            "the solver works with dense matrices. Hold some with jx.fixed, or absorb fixed effects first."
         )
     setup = set_up(fn, parameters, data, is_likelihood=is_likelihood, cluster=cluster, **options)
     problem, labels = setup.problem, setup.labels

@@ -13,8 +13,8 @@ from jaxest._inputs.parameters import read_parameters
 from jaxest._inputs.wording import check_choice, rows_phrase
 from jaxest._results.fit import Fit
 from jaxest._solving.diagnosis import check_indices
-from jaxest._solving.steps import generic_vector
 from jaxest._solving.problem import Problem, evaluate, row_terms, scores
+from jaxest._solving.steps import generic_vector
 from jaxest._tracing.scope import float64
 
 
@@ -74,8 +74,9 @@ def _located(loglik: Callable | Fit, params: PyTree, data: Any, options: dict) -
     terms = row_terms(problem, flat)
     if not is_traced(terms) and (rows := np.flatnonzero(~np.isfinite(terms))).size:
         check_indices(problem, flat, setup.labels)
+        where = rows_phrase(setup.labels.positions(rows))
         raise ValueError(
-            f"The log-likelihood is not finite at these parameters, in {rows_phrase(setup.labels.positions(rows))}. "
+            f"The log-likelihood is not finite at these parameters, in {where}. "
             "Check that they are valid, and that the data are inside the model's support."
         )
     return problem, flat

@@ -14,7 +14,7 @@ from jaxest._inputs.columns import Column
 from jaxest._inputs.layout import Layout
 from jaxest._inputs.table import Table
 from jaxest._tracing.capture import Captured, capture, trace, used_inputs
-from jaxest._tracing.jaxprs import walk
+from jaxest._tracing.jaxprs import aval, walk
 
 _UNTRACEABLE = (
     jax.errors.TracerArrayConversionError,
@@ -59,7 +59,7 @@ def read_model(fn: Callable, layout: Layout, table: Table, *, per_row: bool, res
             closed, discrete = simpler, fewer
 
     if discrete and any(
-        e.primitive.name == "not" and e.invars[0].aval.dtype != bool for e in walk(closed.jaxpr)
+        e.primitive.name == "not" and aval(e.invars[0]).dtype != bool for e in walk(closed.jaxpr)
     ):
         raise TypeError("The model applies ~ to a column of numbers, not of True and False. Write `== 0`.")
     keep = [True, *used_inputs(closed)[1:]]
@@ -87,8 +87,9 @@ class _Tracer:
             return trace(self._terms, jax.ShapeDtypeStruct((self.layout.size,), np.float64), *shapes)
         except _UNTRACEABLE as error:
             raise TypeError(
-                "JAX cannot trace the model, at the line shown above. Use jax.numpy and jax.scipy in place of "
-                "numpy, math and scipy, jnp.where in place of `if`, and jnp.asarray(table)[i] to index an array."
+                "JAX cannot trace the model, at the line shown above. Use jax.numpy and jax.scipy in place "
+                "of numpy, math and scipy, jnp.where in place of `if`, and jnp.asarray(table)[i] to index "
+                "an array."
             ) from error
         except (TypeError, ValueError, IndexError) as error:
             return error

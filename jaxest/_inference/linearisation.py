@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, namespace
+from jaxest._arrays import Array, namespace, norm
 
 
 @jax.tree_util.register_dataclass
@@ -53,8 +53,9 @@ class Linearisation:
     def mapped(self, value: Array, jacobian: Array) -> "Linearisation":
         """The delta method. A function along whose gradient the void directions cancel keeps its error."""
         xp = namespace(self, jacobian)
-        void = jacobian @ self.void
-        void = xp.where(abs(void) > 1e-5 * abs(jacobian) @ abs(self.void), void, 0.0)
+        factor, void = jacobian @ self.factor, jacobian @ self.void
+        negligible = xp.minimum(1e-5 * abs(jacobian) @ abs(self.void), 0.05 * norm(factor, axis=1)[:, None])
+        void = xp.where(abs(void) > negligible, void, 0.0)
         pinned = self.barred & (self.void == 0).all(1)
         barred = ((jacobian != 0) & pinned).any(1) | (void != 0).any(1)
-        return dataclasses.replace(self, flat=value, factor=jacobian @ self.factor, void=void, barred=barred)
+        return dataclasses.replace(self, flat=value, factor=factor, void=void, barred=barred)

@@ -56,7 +56,7 @@ def intervals(linear: Linearisation, ranges: Ranges, level: float) -> Array:
 
 
 def t_tests(linear: Linearisation, ranges: Ranges, null: Array) -> tuple[Array, Array]:
-    """Each entry's statistic and p-value, on the scale of its interval. NaN for a null on or off its range."""
+    """Each entry's statistic and p-value, on the scale of its interval. NaN for a null out of range."""
     null = np.where((null > ranges.low) & (null < ranges.high), null, np.nan)
     statistic = (ranges.link(linear.flat) - ranges.link(null)) / (linear.se * ranges.slope(linear.flat))
     return statistic, wald_tail(statistic**2, 1.0, linear.df)

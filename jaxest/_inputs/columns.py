@@ -34,7 +34,7 @@ class Column:
         if isinstance(source, nw.Series | nw.DataFrame):
             source = source.to_numpy()
         if np.ma.isMaskedArray(source):
-            source = np.where(source.mask, None, source.data.astype(object))
+            source = np.ma.filled(source.astype(object), np.nan)
         try:
             values = np.asarray(source)
             if values.dtype == object and values.ndim == 1 and len(values) and np.ndim(values[0]):

@@ -110,7 +110,8 @@ def read_sampling(
     n = table.count_rows(used)
     policy = _policy(table, missing)
     weighting = "freq" if freq_weights is not None else "prob" if prob_weights is not None else None
-    weights, gaps = np.ones(n), []
+    weights: Array = np.ones(n)
+    gaps = []
     if weighting:
         given = freq_weights if weighting == "freq" else prob_weights
         column = option_column(table, given, f"{weighting}_weights=", n)

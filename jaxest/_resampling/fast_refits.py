@@ -63,7 +63,7 @@ class FastRefits:
         return dataclasses.replace(refits, third=jax.device_put(third), roughness=jax.device_put(roughness))
 
     def __call__(self, weights: Array, count: int) -> tuple[Array, Array]:
-        """For the first `count` of a chunk of weights: the best values found, and which are refits."""
+        """For the first `count` of a chunk of weights: refits or else starts, and which are refits."""
         last = _refine(self, weights, *_cubic_start(self, weights), count, _MOST_PASSES)
         z, done = (part[:count] for part in to_host(last[:2]))
         return to_host(self.flat) + z @ to_host(self.factor).T, done
@@ -86,7 +86,8 @@ def _third_derivatives(refits: FastRefits, dtype: Any, k: int) -> Array:
     """Differences of Hessians half a standard error away. They reuse the compiled pass."""
     points, size = np.concatenate([np.eye(k), -np.eye(k)]) / 2, refits.chunk
     weights = np.asarray(refits.derivatives.problem.weights).astype(dtype)
-    weights, hessians = jax.device_put(np.broadcast_to(weights, (size, len(weights)))), []
+    weights = jax.device_put(np.broadcast_to(weights, (size, len(weights))))
+    hessians: list[Array] = []
     for z in np.split(points, range(size, 2 * k, size)):
         padded, lowest = jax.device_put((np.resize(z, (size, k)), np.zeros(size)))
         hessians.extend(np.asarray(_refine(refits, weights, padded, lowest, len(z), 1)[2])[: len(z)])
@@ -120,6 +121,7 @@ class _Progress(NamedTuple):
     passes: Array
     active: Array
     done: Array
+    fading: Array
     hessian: Array
 
 
@@ -137,12 +139,10 @@ def _refine(
         new = new._replace(active=new.active & (new.passes < most_passes))
         return jax.tree.map(lambda a, b: a.at[which].set(b, mode="drop"), everyone, new)
 
-    active = jnp.arange(size) < count
-    first = _Progress(
-        z, jnp.zeros_like(z), lowest, jnp.zeros(size, int), active, active & False, jnp.zeros((size, k, k))
-    )
+    active, no, passes = jnp.arange(size) < count, jnp.zeros(size, bool), jnp.zeros(size, int)
+    first = _Progress(z, jnp.zeros_like(z), lowest, passes, active, no, no, jnp.zeros((size, k, k)))
     last = lax.while_loop(lambda progress: progress.active.any(), advance, first)
-    return jnp.where(last.done[:, None], last.z, last.best), last.done, last.hessian
+    return jnp.where(last.done[:, None], last.z, last.best * last.fading[:, None]), last.done, last.hessian
 
 
 def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progress:
@@ -160,17 +160,20 @@ def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progres
 
     descended = (value <= old.lowest + 1e-6 + 1e-11 * abs(value)) & definite & jnp.isfinite(value + length)
     done = descended & (error < refits.tolerance) & (length < 0.05)
-    # Only the full solver can be trusted where the objective is not convex: there may be several optima.
-    # Curvature that has all but vanished is a divergence or a singularity, which the full solver must name.
-    hopeless = ~jnp.isfinite(old.lowest) | (~definite & jnp.isfinite(value)) | (descended & (softness > 1e5))
+    # The full solver takes over where the curvature has all but vanished, to name the failure. Where the
+    # objective is not convex it starts again from the estimate, since there may be several optima.
+    fading = descended & (softness > 1e5)
+    lost = ~jnp.isfinite(old.lowest) | (~definite & jnp.isfinite(value))
+    hopeless = fading | lost
     ahead, back = old.z + _capped(step, gradient).T, old.best + 0.3 * (old.z - old.best)
     return _Progress(
         z=jnp.where(descended[:, None], ahead, back),
-        best=jnp.where(descended[:, None], old.z, old.best * (definite | ~jnp.isfinite(value))[:, None]),
+        best=jnp.where(descended[:, None], old.z, old.best),
         lowest=jnp.where(descended, value, old.lowest),
         passes=old.passes + 1,
         active=~done & ~hopeless,
         done=done & ~hopeless,
+        fading=fading,
         hessian=jnp.moveaxis(hessian, -1, 0),
     )
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxest._arrays import Array, to_host
 from jaxest._inputs.charts import triangle_positions
-from jaxest._solving.problem import Columns, Problem
+from jaxest._solving.problem import Columns, Problem, along
 from jaxest._tracing.blocks import block_length, sum_blocks
 from jaxest._tracing.fast_math import with_fast_math
 from jaxest._tracing.taps import Taps, tap_derivatives, usable_taps
@@ -48,7 +48,7 @@ class PlainPass:
                 gradient = functools.partial(
                     problem.gradient, columns=columns, weights=weights, present=present
                 )
-                (slope, terms), (bends, _) = problem.along(gradient, flat, self.factor)
+                (slope, terms), (bends, _) = along(gradient, flat, self.factor)
                 return (weights * terms).sum(), slope @ self.factor, bends @ self.factor
 
             flat = self.flat if z is None else self.flat + z @ self.factor.T
@@ -87,7 +87,7 @@ class TappedPass:
             directions, triangle = np.linalg.qr(factor[own].T)
             loadings.append((slope if own.all() else slope[:, own]) @ triangle.T)
             mixings.append(directions.T)
-        return cls(problem, centres, *jax.device_put((loadings, mixings)), at_estimate, taps)
+        return cls(problem, centres, loadings, mixings, at_estimate, taps)
 
     def __call__(self, z: Array | None, weights: Array) -> Derivatives:
         length = max(block_length(min(len(weights), 64)) // 2, 64)

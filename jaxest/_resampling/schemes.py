@@ -53,7 +53,7 @@ class Pairs:
         if (partial := np.flatnonzero(copies % 1)).size:
             raise ValueError(
                 "The bootstrap resamples the observations that freq_weights count, so they must be whole "
-                f"numbers; see {rows_phrase(sampling.positions(partial))}. Sampling weights go in prob_weights=."
+                f"numbers; see {rows_phrase(sampling.positions(partial))}. Or use prob_weights=."
             )
         if copies.mean() > _MOST_COPIES:
             return cls(key, None, None, None, copies, len(copies))
@@ -68,7 +68,7 @@ class Pairs:
 
     @property
     def dtype(self) -> type:
-        """Bytes keep a chunk of weights in the cache. A unit is drawn 256 times with a chance below 1e-500."""
+        """Bytes keep the weights in the cache. A unit is drawn 256 times with a chance below 1e-500."""
         one_unit_a_row = self.groups is not None or (self.slots is None and self.counts is None)
         return np.uint8 if one_unit_a_row and self.scale is None else np.float64
 

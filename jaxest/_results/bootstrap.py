@@ -82,7 +82,7 @@ class Bootstrap(Result):
 
     @float64
     def weights(self, i: int) -> Array:
-        """The weights of the fit's rows in replicate i. A fit with them as `freq_weights` gives that replicate."""
+        """The weights of the fit's rows in replicate i, the fit's own weights included."""
         check_count("i", i, least=0)
         if i >= len(self.replicates):
             raise ValueError(f"There is no replicate {i}: they run from 0 to {len(self.replicates) - 1}.")
@@ -160,8 +160,8 @@ class Bootstrap(Result):
         notes, finite = [], np.isfinite(self.replicates).sum(0)
         if short := [f"{n:,} for {name}" for name, n in zip(self.names, finite) if n < len(self.replicates)]:
             notes.append(
-                f"Bias and errors use the finite replicates only: {listing(short, most=8)}. Intervals use all "
-                "of them, and count an undetermined one against each end."
+                f"Bias and errors use the finite replicates only: {listing(short, most=8)}. Intervals use "
+                "all of them, and count an undetermined one against each end."
             )
         if plain.any():
             notes.append(f"Percentile interval, since BCa is not defined: {marked(self.names, plain)}.")

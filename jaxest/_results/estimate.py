@@ -19,8 +19,8 @@ from jaxest._report.report import Report
 from jaxest._results import descriptions
 from jaxest._results.bootstrap import Bootstrap
 from jaxest._results.functions import capture_function, on_each, value_and_jacobian
-from jaxest._results.resample import resample
 from jaxest._results.origin import Origin
+from jaxest._results.resample import resample
 from jaxest._results.result import Result, plain, summary_frame
 from jaxest._results.test import Test
 from jaxest._solving.verdict import CONVERGED, STATUSES
@@ -307,8 +307,8 @@ def _why_no_test(linear: Linearisation, names: list[str], df: int) -> str:
             "parameter on a bound or at a kink. Use the bootstrap."
         )
     if df == 0:
-        return "The function does not change with the free parameters at the estimate, so there is nothing to test."
+        return "The function does not change with the free parameters here, so there is nothing to test."
     return (
-        f"The {df} restrictions cannot be tested together: they contradict each other, or their covariance is "
-        "singular, as it is when there are no more clusters than restrictions. Test fewer at once."
+        f"The {df} restrictions cannot be tested together: they contradict each other, or their covariance "
+        "is singular, as it is when there are no more clusters than restrictions. Test fewer at once."
     )

@@ -48,7 +48,7 @@ class Fit(Estimate):
 
     @property
     def at_kink(self) -> Array:
-        """For each of `names`, whether the estimate is at a kink of the objective or an edge of its support."""
+        """For each of `names`, whether the estimate is at a kink, or at an edge of the support."""
         return to_host(self._origin.at_kink).copy()
 
     @property

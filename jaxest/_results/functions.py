@@ -1,6 +1,5 @@
 """The user's functions of the parameters, captured as maps between flat vectors."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -38,10 +37,9 @@ def capture_function(fn: Callable[[PyTree], PyTree], layout: Layout) -> tuple[Ca
 
 @jax.jit
 def value_and_jacobian(fn: Captured, flat: Array) -> tuple[Array, Array]:
-    reverse = "custom_vjp_call" in fn.program.primitives
-    return fn(flat), (jax.jacrev if reverse else jax.jacfwd)(fn)(flat)
+    return fn(flat), jax.jacfwd(fn.__call__)(flat)
 
 
 @jax.jit
 def on_each(fn: Captured, rows: Array) -> Array:
-    return jax.vmap(functools.partial(Captured.__call__, fn))(rows)
+    return jax.vmap(fn.__call__)(rows)

@@ -101,8 +101,8 @@ class Origin:
                 [f"{c.count(self.sampling.weights)} in {c.name}" for c in self.sampling.clusters]
             )
             raise ValueError(
-                f"The clustered variance of {quoted(np.array(names, object)[invalid])} is {sign}: there are too "
-                f"few clusters ({groups}) to estimate it. Cluster one way or by a finer column, and leave out "
-                "parameters that are fitted to one cluster alone."
+                f"The clustered variance of {quoted(np.array(names, object)[invalid])} is {sign}: there "
+                f"are too few clusters ({groups}) to estimate it. Cluster one way or by a finer column, "
+                "and leave out parameters that are fitted to one cluster alone."
             )
         return linear

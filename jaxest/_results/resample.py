@@ -54,8 +54,8 @@ def _units(origin: Origin, cluster: Any) -> Sampling:
         )
     if len(sampling.clusters) > 1:
         raise ValueError(
-            f"The fit is clustered by {listing([c.name for c in sampling.clusters])}, but the pairs bootstrap "
-            "resamples one grouping. Choose it with cluster=."
+            f"The fit is clustered by {listing([c.name for c in sampling.clusters])}, but the pairs "
+            "bootstrap resamples one grouping. Choose it with cluster=."
         )
     if sampling.clusters and sampling.clusters[0].count(sampling.weights) < 2:
         raise ValueError(
@@ -70,14 +70,18 @@ def _refits(origin: Origin, pairs: Pairs, count: int, advance: Progress) -> Refi
     factor = solution.jacobian @ solution.root
     unit, finest = _error_scales(origin, factor)
     flat, status = np.zeros((count, len(factor))), np.full(count, CONVERGED)
-    rest, starts = np.arange(count), np.broadcast_to(solution.near, (count, len(solution.near)))
+    start: Array = solution.near
+    if parameters is not None:  # a hair from a bound, a library's derivatives can be all rounding
+        start = np.where(solution.at_bound, parameters.coordinates(parameters.flat), start)
+    rest: Array = np.arange(count)
+    starts: Array = np.broadcast_to(start, (count, len(start)))
     if parameters is not None and unit > 0 and not (solution.at_bound | solution.at_kink).any():
         refit = FastRefits.of(problem, solution.flat, factor, unit, _ACCURACY * finest, pairs.dtype)
         flat, done = fast_refits(refit, pairs, count, advance)
         inside = parameters.contains(flat)
         advance(-int((done & ~inside).sum()))
         rest = np.flatnonzero(~(done & inside))
-        starts = np.where(inside[rest, None], parameters.coordinates(flat[rest]), solution.near)
+        starts = np.where(inside[rest, None], parameters.coordinates(flat[rest]), start)
     if rest.size:
         limits = Limits(np.float64(1e-2 * _ACCURACY * finest), np.maximum(origin.limits.max_steps, MAX_STEPS))
         flat[rest], status[rest] = full_refits(problem, limits, pairs, rest, starts, advance)

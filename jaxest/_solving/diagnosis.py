@@ -34,7 +34,7 @@ def diagnose(problem: Problem, solution: Solution, labels: Labels, max_steps: in
         return (
             f"The data do not determine {quoted(concerned)}: the objective is flat along "
             f"{'it' if len(concerned) == 1 else 'a combination of them'}, as happens with collinear or "
-            "constant columns, or a parameter that the model does not use. Drop one, or hold it with jx.fixed."
+            "constant columns, or a parameter that the model never uses. Drop one, or hold it with jx.fixed."
         ), concerned
     if solution.status == DIVERGED:
         return _diverged(problem, solution, names, optimum)
@@ -100,8 +100,8 @@ def _not_finite(problem: Problem, solution: Solution, labels: Labels) -> tuple[s
     rows = np.flatnonzero(_bad_gradients(problem, solution.near)) if problem.per_row else np.zeros(0, int)
     return (
         f"The {objective} is finite at the start, but its derivatives in {quoted(concerned)} are not"
-        f"{f', in {rows_phrase(labels.positions(rows))}' if rows.size else ''}. The usual cause is jnp.where: "
-        "a NaN or inf in its unused branch still spoils the gradient. Make that branch safe too, as in "
+        f"{f', in {rows_phrase(labels.positions(rows))}' if rows.size else ''}. The usual cause is "
+        "jnp.where: a NaN or inf in its unused branch still spoils the gradient. Make it safe too, as in "
         "jnp.where(t > 0, jnp.log(jnp.where(t > 0, t, 1)), 0)."
     ), concerned
 

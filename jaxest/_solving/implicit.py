@@ -1,12 +1,14 @@
 """The solver under a transformation, differentiated by the implicit function theorem."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxest._arrays import Array
 from jaxest._solving.newton import Limits
-from jaxest._solving.problem import Problem
+from jaxest._solving.problem import Problem, along
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED, Solution
 
@@ -23,17 +25,19 @@ def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
     present = (problem.weights != 0) | jnp.isfinite(problem.terms(found.near, problem.columns, everyone))
 
     def gradient(z: Array) -> Array:
-        return problem.gradient(found.near + root @ z, problem.columns, problem.weights, present)[0] @ root
+        slope, terms = problem.gradient(found.near + root @ z, problem.columns, problem.weights, present)
+        # At a kink the slope ignores the data, and JAX would take the derivative for zero without asking.
+        return slope @ root + jnp.where(valid, 0.0, problem.weights @ terms)
 
     def hessian(z: Array) -> Array:
-        return problem.along(gradient, z, jnp.eye(k))[1]
+        return along(gradient, z, jnp.eye(k))[1]
 
     # `root` has a zero column for each coordinate on a bound. Unit curvature keeps those still.
     origin = jnp.zeros(k)
     filler = jnp.diag((root == 0).all(0).astype(float))
 
-    def tangent_solve(linear: object, tangent: Array) -> Array:
-        return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent) * jnp.where(valid, 1.0, jnp.nan)  # type: ignore[arg-type]
+    def tangent_solve(linear: Callable, tangent: Array) -> Array:
+        return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent) * jnp.where(valid, 1.0, jnp.nan)
 
     z = lax.custom_root(lambda z: gradient(z) + filler @ z, origin, lambda _, z: z, tangent_solve)
     x, near = found.x + root @ z, found.near + root @ z

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxest._arrays import EPS, Array, choose, cond, namespace, norm, while_loop
 from jaxest._solving.problem import Evaluation, Problem, evaluate
 from jaxest._solving.quadratic import first_frame, next_frame
-from jaxest._solving.steps import Point, Step, locate, propose
+from jaxest._solving.steps import Point, Step, clearance, closing_on_bound, distance_downhill, locate, propose
 
 TOL = 1e-8
 MAX_STEPS = 1000
@@ -40,9 +40,10 @@ class Search(NamedTuple):
     start: Point
     here: Point
     furthest: Point
-    """The last point of the last march: a run of like steps with a fading decrement."""
-    has_marched: Array
+    """The last sound point on the way to a limit: infinity, or a bound."""
+    nears_limit: Array
     marched: Array
+    """How many steps in a row have been alike."""
     radius: Array
     stretch: Array
     """How many Newton steps to take at once, on a march."""
@@ -53,6 +54,11 @@ class Search(NamedTuple):
     """How many steps in a row have been negligible with the curvature still changing."""
     steps: Array
     stop: Array
+
+    @property
+    def lost_in_rounding(self) -> Array:
+        """Stuck beyond `furthest`, where a library's rounding can fake any gain, as lgamma's does at 1e9."""
+        return (self.stop == Stop.STUCK) & self.nears_limit & self.furthest.is_within(0.3)
 
 
 def newton(problem: Problem, x: Array, found: Evaluation, limits: Limits, steps: Array) -> Search:
@@ -65,7 +71,7 @@ def newton(problem: Problem, x: Array, found: Evaluation, limits: Limits, steps:
         start=start,
         here=start,
         furthest=start,
-        has_marched=no,
+        nears_limit=no,
         marched=zero,
         radius=xp.maximum(4 * norm(start.model.slope), start.span),
         stretch=xp.ones(()),
@@ -134,13 +140,15 @@ def _accept(
         _has_run_away(problem, search.start, here), Stop.RUNAWAY, xp.where(settled, Stop.SETTLED, stop)
     )
 
+    nearing = (fading & (marched >= 3)) | _is_landing(problem, search.start, here)
+
     length = norm(model.coaxes @ heading)
     longer = xp.maximum(xp.where(search.was_refused, 1.5, 4.0) * length, step.whole * here.span)
     return Search(
         start=search.start,
         here=here,
-        furthest=choose(fading & (marched >= 3), here, search.furthest),
-        has_marched=search.has_marched | (fading & (marched >= 3)),
+        furthest=choose(nearing, here, search.furthest),
+        nears_limit=search.nears_limit | nearing,
         marched=marched,
         radius=xp.where(ratio > 0.6, longer, xp.where(ratio > 0.2, length, length / 2)),
         stretch=xp.where(marched >= 2, xp.minimum(2 * search.stretch, longest), 1.0),
@@ -150,6 +158,15 @@ def _accept(
         steps=search.steps,
         stop=stop,
     )
+
+
+def _is_landing(problem: Problem, start: Point, here: Point) -> Array:
+    """Whether all that is left to do is to cover the last of the way to a bound."""
+    xp, distance = namespace(here.frame.x), distance_downhill(problem, here.frame)
+    closing = closing_on_bound(problem, here) & (distance < clearance(problem, start))
+    gain = xp.where(closing, abs(here.frame.gradient) * distance, 0.0).sum()
+    steady = abs(here.model.instability).max() < 0.02
+    return closing.any() & steady & (here.model.decrement**2 < gain + 1e-4 * here.unit)
 
 
 def _has_run_away(problem: Problem, start: Point, here: Point) -> Array:

@@ -39,7 +39,7 @@ def finish_at_kinks(problem: Problem, search: Search, walled: Array) -> tuple[Se
     """Takes over a search that is stuck, or has ended on a level stretch. Returns it with the kinks found."""
     xp, last, stop = namespace(search.radius), search.here, search.stop
     level = (last.model.flat & ~last.model.idle).any() & ((stop == Stop.SETTLED) | (stop == Stop.UNSTEADY))
-    needed = (stop == Stop.STUCK) | level
+    needed = ((stop == Stop.STUCK) & ~search.lost_in_rounding) | level
 
     def finish() -> tuple[Search, Array]:
         x, finished = _descend(problem, last, needed)
@@ -49,7 +49,7 @@ def finish_at_kinks(problem: Problem, search: Search, walled: Array) -> tuple[Se
         # The coordinates without a kink must be at a stationary point.
         smooth = diagonalise(frame, 1e20 * frame.diagonal * (kinks | walled))
         solved = kinks.any() & (smooth.decrement**2 < 1e-8 * frame.typical_term)
-        found = search._replace(here=here, stop=0 * stop + Stop.SETTLED, has_marched=xp.asarray(False))
+        found = search._replace(here=here, stop=0 * stop + Stop.SETTLED, nears_limit=xp.asarray(False))
         return choose(solved, (found, kinks | walled), (search, walled))
 
     return cond(needed, finish, lambda: (search, walled))

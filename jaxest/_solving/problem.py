@@ -54,18 +54,15 @@ class Problem:
             terms = self.terms(x, columns, present)
             return (weights * terms).sum(), terms
 
-        differentiate = jax.jacfwd if "while" in self.model.program.primitives else jax.grad
-        return differentiate(total, has_aux=True)(x)
-
-    def along(self, fn: Callable, x: Array, basis: Array) -> tuple:
-        """`fn(x)`, and its derivatives along the columns of `basis` on a new first axis."""
-        if "custom_vjp_call" in self.model.program.primitives:  # such as odeint, which has no forward mode
-            slopes = jax.jacrev(lambda z: fn(x + basis @ z))(jnp.zeros(basis.shape[1]))
-            return fn(x), jax.tree.map(lambda slope: jnp.moveaxis(slope, -1, 0), slopes)
-        return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), in_axes=1, out_axes=(None, 0))(basis)
+        return jax.grad(total, has_aux=True)(x)
 
     def rows_in_block(self, width: int) -> int:
         return max(4 * block_length(width), 256) if self.per_row else len(self.weights)
+
+
+def along(fn: Callable, x: Array, basis: Array) -> tuple:
+    """`fn(x)`, and its derivatives along the columns of `basis` on a new first axis."""
+    return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), in_axes=1, out_axes=(None, 0))(basis)
 
 
 def _stand_in(column: Array, present: Array) -> Array:
@@ -99,7 +96,7 @@ def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:
 def _packed_pass(problem: Problem, x: Array, basis: Array) -> Array:
     def block(columns: Columns, weights: Array) -> tuple[Array, ...]:
         present = weights != 0
-        (gradient, terms), (bends, scores) = problem.along(
+        (gradient, terms), (bends, scores) = along(
             lambda x: problem.gradient(x, columns, weights, present), x, basis
         )
         totals = jnp.stack([(weights * terms).sum(), (weights * jnp.abs(terms)).sum()])
@@ -128,14 +125,7 @@ def scores(problem: Problem, x: Array, basis: Array) -> Array:
 
 @jax.jit
 def _scores(problem: Problem, x: Array, basis: Array) -> Array:
-    def of(columns: Columns, present: Array) -> Array:
-        return -problem.along(lambda x: problem.terms(x, columns, present), x, basis)[1].T
-
-    present = problem.weights != 0
-    if problem.per_row and "custom_vjp_call" in problem.model.program.primitives:
-        single = jax.tree.map(lambda a: a[:, None], (problem.columns, present))
-        return jax.vmap(of)(*single)[:, 0]  # reverse mode over all rows at once would be n by n
-    return of(problem.columns, present)
+    return -along(lambda x: row_terms(problem, x), x, basis)[1].T
 
 
 @jax.jit

@@ -87,9 +87,9 @@ def next_frame(problem: Problem, last: Frame, x: Array, found: Evaluation) -> Fr
 
     metric = metric + ridge
     scale = _positive(metric.diagonal()) ** 0.5
-    values, vectors = xp.linalg.eigh(metric / scale / scale[:, None])
-    roots = xp.maximum(values, 1e-14) ** 0.5
-    turn, back = vectors / scale[:, None] / roots, (vectors * scale[:, None] * roots).T
+    # A triangular root leaves white columns as they were. Mixing long ones into short ones would lose digits.
+    back = xp.linalg.cholesky(metric / scale / scale[:, None] + 1e-12 * np.eye(len(x))).T
+    turn, back = xp.linalg.inv(back) / scale[:, None], back * scale
     hessian, outer, ridge, change = (
         turn.T @ xp.stack([found.hessian, found.outer, ridge, found.hessian - last.hessian]) @ turn
     )

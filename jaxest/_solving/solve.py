@@ -1,5 +1,7 @@
 """The solver from start to verdict."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxest._arrays import Array, choose, cond, namespace, while_loop
@@ -22,39 +24,51 @@ def solve(problem: Problem, start: Array, limits: Limits) -> Solution:
     return judge(problem, search, at_kink, limits)
 
 
-def _usable_start(problem: Problem, start: Array) -> tuple[Array, Evaluation]:
-    """Shrinks the unbounded coordinates of a start that overflows or is absurd, for as long as that helps.
+class _Opening(NamedTuple):
+    trial: Array
+    best: Array
+    found: Evaluation
+    tries: Array
+    proceed: Array
 
-    Coefficients of 1 on raw columns give predictors in the thousands.
+
+def _usable_start(problem: Problem, start: Array) -> tuple[Array, Evaluation]:
+    """Mends a naive start, and evaluates it.
+
+    Coefficients of 1 on raw columns give predictors in the thousands, so the unbounded coordinates of an
+    absurd start shrink for as long as that helps. A 0 that the model divides by, as Box-Cox does, moves off.
     """
     xp, eye = namespace(start), np.eye(len(start))
     free = xp.isinf(problem.lower) & xp.isinf(problem.upper)
-    nudged = start + generic_vector(len(start)) * (1e-13 * abs(start) + 1e-30)
-    x = xp.where((nudged > problem.lower) & (nudged < problem.upper), nudged, start)
+    absurd = 20 * problem.total_weight if problem.is_likelihood else 1e300
 
     def badness(found: Evaluation) -> Array:
         return xp.where(found.is_finite, found.value, np.inf)
 
-    def proceed(state: tuple) -> Array:
-        _, found, factor, helped = state
-        absurd = badness(found) > (20 * problem.total_weight if problem.is_likelihood else 1e300)
-        return (factor == 1) | (absurd & helped & (factor > 1e-15) & (start * free != 0).any())
+    def attempt(state: _Opening) -> _Opening:
+        trial, new = state.trial, evaluate(problem, state.trial, eye)
+        bends = abs(new.hessian.diagonal()) + new.outer.diagonal()
+        singular = (start == 0) & (bends > 1e36 * new.magnitude) & (state.tries == 0)
+        better = (badness(new) < 0.75 * badness(state.found)) & ~singular.any()
+        best, found = choose(better, (trial, new), (state.best, state.found))
+        shrinks = (badness(found) > absurd) & (better | ~found.is_finite) & (start * free != 0).any()
+        step_off = xp.minimum(0.01, (problem.upper - trial) / 2)
+        trial = xp.where(singular.any(), trial + singular * step_off, xp.where(free, trial / 4, trial))
+        return _Opening(trial, best, found, state.tries + 1, singular.any() | (shrinks & (state.tries < 25)))
 
-    def shrink(state: tuple) -> tuple:
-        best, found, factor, _ = state
-        trial = xp.where(free, x * factor, x)
-        new = evaluate(problem, trial, eye)
-        better = badness(new) < badness(found)
-        return *choose(better, (trial, new), (best, found)), factor / 4, better | ~found.is_finite
-
+    nudged = start + generic_vector(len(start)) * (1e-13 * abs(start) + 1e-30)
+    x = xp.where((nudged > problem.lower) & (nudged < problem.upper), nudged, start)
     nothing = Evaluation(xp.asarray(np.inf, float), xp.zeros(()), 0 * x, 0 * eye, 0 * eye)
-    return while_loop(proceed, shrink, (x, nothing, xp.ones(()), xp.asarray(True)))[:2]
+    last = while_loop(
+        lambda state: state.proceed, attempt, _Opening(x, x, nothing, xp.zeros((), int), xp.asarray(True))
+    )
+    return last.best, last.found
 
 
 def _may_be_plateau(search: Search) -> Array:
     """Where probabilities saturate, rounding can make the gradient zero and the curvature constant."""
     model = search.here.model
-    return (search.stop == Stop.SETTLED) & (search.has_marched | (model.muted & ~model.flat).any())
+    return (search.stop == Stop.SETTLED) & (search.nears_limit | (model.muted & ~model.flat).any())
 
 
 def _probed(problem: Problem, search: Search) -> Search:

@@ -52,6 +52,17 @@ def distance_downhill(problem: Problem, frame: Frame) -> Array:
     return namespace(frame.x).where(frame.gradient > 0, frame.x - problem.lower, problem.upper - frame.x)
 
 
+def clearance(problem: Problem, point: Point) -> Array:
+    """How far each coordinate is from its nearer bound."""
+    return namespace(point.frame.x).minimum(point.frame.x - problem.lower, problem.upper - point.frame.x)
+
+
+def closing_on_bound(problem: Problem, here: Point) -> Array:
+    """The coordinates for which a short Newton step would still cover much of the way to a bound."""
+    towards = -(here.model.axes @ here.model.newton) * namespace(here.frame.x).sign(here.frame.gradient)
+    return (towards > 0.2 * distance_downhill(problem, here.frame)) & here.is_within(0.3)
+
+
 def locate(problem: Problem, frame: Frame) -> Point:
     xp = namespace(frame.x)
     # A gradient of rounding noise must not stand in for curvature that the data lack.

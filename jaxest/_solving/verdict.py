@@ -9,7 +9,7 @@ from jaxest._arrays import Array, choose, cond, namespace, norm, to_host
 from jaxest._solving.newton import Limits, Search, Stop
 from jaxest._solving.problem import Problem
 from jaxest._solving.quadratic import diagonalise
-from jaxest._solving.steps import Point, distance_downhill
+from jaxest._solving.steps import Point, clearance, closing_on_bound, distance_downhill
 
 STATUSES = ("converged", "diverged", "unidentified", "nonfinite", "stalled")
 CONVERGED, DIVERGED, UNIDENTIFIED, NONFINITE, STALLED = range(len(STATUSES))
@@ -22,7 +22,7 @@ class Solution(NamedTuple):
     near: Array
     """Where the derivatives were taken: within the tolerance of `x`, off any bound or special point."""
     root: Array
-    """root @ root.T is the inverse Hessian over the directions that the data determine. Other columns are 0."""
+    """root @ root.T is the inverse Hessian over the directions that are determined. Other columns are 0."""
     at_bound: Array
     at_kink: Array
     flat: Array
@@ -40,14 +40,16 @@ class Solution(NamedTuple):
 
 def judge(problem: Problem, search: Search, at_kink: Array, limits: Limits) -> Solution:
     xp, stop = namespace(search.radius), search.stop
-    ran_away, marched_off = stop == Stop.RUNAWAY, _marched_off(search, at_kink)
-    here = choose(marched_off, search.furthest, search.here)
+    ran_away, at_limit = stop == Stop.RUNAWAY, _ended_at_limit(search, at_kink)
+    here = choose(at_limit, search.furthest, search.here)
     frame, step = here.frame, here.model.axes @ here.model.newton
 
-    stationary = (stop == Stop.SETTLED) | (stop == Stop.UNSTEADY) | marched_off
-    at_bound = _closing_on_bound(problem, here, step) & ~ran_away
-    threshold = xp.where((stop == Stop.SETTLED) & ~marched_off, 1e2, limits.steadiness)
-    root, loose = _split_directions(problem, here, at_bound | at_kink, threshold)
+    stationary = (stop == Stop.SETTLED) | (stop == Stop.UNSTEADY) | at_limit
+    at_bound = closing_on_bound(problem, here) & ~ran_away
+    marched_off = at_limit & (abs(here.model.instability).max() > 0.1)
+    is_steady = ((stop == Stop.SETTLED) | at_limit) & ~marched_off
+    threshold = xp.where(is_steady, 1e2, limits.steadiness)
+    root, loose = _split_directions(problem, here, at_bound | at_kink, threshold, marched_off)
     irregular = (loose != 0).any()
     stationary |= (stop == Stop.STUCK) & here.is_within(1e-5) & irregular
     at_bound &= stationary
@@ -83,31 +85,27 @@ def judge(problem: Problem, search: Search, at_kink: Array, limits: Limits) -> S
         void=(jacobian @ loose) * undetermined[:, None],
         undetermined=undetermined | hopeless,
         signs=signs,
-        value=xp.where(status == NONFINITE, np.nan, frame.value),
+        value=xp.where(
+            status == NONFINITE, np.nan, frame.value + frame.gradient @ ((x - frame.x) * at_bound)
+        ),
         status=status,
         steps=search.steps,
     )
 
 
-def _marched_off(search: Search, at_kink: Array) -> Array:
-    """A march that found no optimum, with next to nothing gained since, was heading for infinity."""
+def _ended_at_limit(search: Search, at_kink: Array) -> Array:
+    """Whether the search found no optimum, and gained next to nothing after it was last nearing a limit."""
     stop, furthest = search.stop, search.furthest
-    regular = (stop == Stop.SETTLED) & (~search.here.model.flat.any() | at_kink.any())
+    irregular = (stop == Stop.SETTLED) & search.here.model.flat.any() & ~at_kink.any()
+    irregular |= (stop == Stop.UNSTEADY) | (stop == Stop.STUCK)
     gained = furthest.frame.value - search.here.frame.value
     ended_there = gained <= 10 * furthest.model.decrement**2 + 1e-2 * furthest.unit
-    # Far enough out, a library's rounding can fake any gain.
-    ended_there |= (stop == Stop.STUCK) & furthest.is_within(0.05)
-    return search.has_marched & ended_there & ~regular & (stop != Stop.OUT_OF_STEPS) & (stop != Stop.RUNAWAY)
+    return (search.nears_limit & irregular & ended_there) | search.lost_in_rounding
 
 
-def _closing_on_bound(problem: Problem, here: Point, step: Array) -> Array:
-    """The coordinates whose last, negligible step would still cover much of the way to a bound."""
-    distance = distance_downhill(problem, here.frame)
-    closing = -step * namespace(step).sign(here.frame.gradient) > 0.2 * distance
-    return closing & here.is_within(0.1)
-
-
-def _split_directions(problem: Problem, here: Point, held: Array, threshold: Array) -> tuple[Array, Array]:
+def _split_directions(
+    problem: Problem, here: Point, held: Array, threshold: Array, marched_off: Array
+) -> tuple[Array, Array]:
     """With the `held` coordinates fixed: directions of sound curvature, and the rest, at unit curvature.
 
     Curvature is unsound if it is absent, negative, or changed by more than `threshold` over the last step.
@@ -118,7 +116,11 @@ def _split_directions(problem: Problem, here: Point, held: Array, threshold: Arr
     model = cond(is_bounded, lambda: diagonalise(frame, stiffness), lambda: here.model)
     # One decomposition separates the three kinds, by giving each its own range of eigenvalues.
     sound = ~model.flat & (model.curvature > 0)
-    doubt = xp.clip(model.instability, -10, 10) * xp.outer(sound, sound) + xp.diag(1e4 * ~sound)
+    # Along a curved ridge the cross terms swing too, so an axis that shakes by itself is set aside first.
+    shaking = abs(model.instability.diagonal())
+    sound &= (shaking < xp.maximum(threshold, 0.1)) | marched_off
+    damping = sound / (1 + shaking) ** 0.5
+    doubt = xp.clip(model.instability * xp.outer(damping, damping), -10, 10) + xp.diag(1e4 * ~sound)
     kinds, turn = xp.linalg.eigh(doubt + 1e7 * (model.axes.T * stiffness) @ model.axes)
     directions = (model.axes * model.firmness**-0.5) @ turn * ~held[:, None]
     return directions * (abs(kinds) <= threshold), directions * ((abs(kinds) > threshold) & (kinds < 1e6))
@@ -128,14 +130,10 @@ def _runaway_heading(problem: Problem, search: Search) -> Array:
     """The way that the leading coordinates went. A mean that only follows a collapsing scale is not one."""
     xp, here, start = namespace(search.radius), search.here, search.start
     collapsed = here.reach < 1e-6 * start.reach
-    to_bound = _clearance(problem, here) < 1e-6 * _clearance(problem, start)
+    to_bound = clearance(problem, here) < 1e-6 * clearance(problem, start)
     pace = abs(search.heading) / here.reach * xp.where(collapsed, 1e-30, 1.0)
     leads = xp.where((collapsed & to_bound).any(), collapsed & to_bound, pace > 0.3 * pace.max())
     return (here.frame.x - start.frame.x) * leads
-
-
-def _clearance(problem: Problem, point: Point) -> Array:
-    return namespace(point.frame.x).minimum(point.frame.x - problem.lower, problem.upper - point.frame.x)
 
 
 @jax.jit

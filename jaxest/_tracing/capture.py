@@ -12,13 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxest._arrays import Array, is_traced
 from jaxest._tracing.fingerprint import fingerprint, is_setting
-from jaxest._tracing.jaxprs import evaluate, run, variables, walk, widened
-from jaxest._tracing.repairs import is_narrow, repair
+from jaxest._tracing.jaxprs import CONTROL_FLOW, aval, evaluate, run, variables, walk, widened
+from jaxest._tracing.modes import available_mode, in_both_modes
+from jaxest._tracing.repairs import index_wraps, is_narrow, repair
 
 _SWITCHES = frozenset(
     {"abs", "max", "min", "clamp", "sign", "lt", "le", "gt", "ge", "reduce_max", "reduce_min", "sort"}
@@ -42,9 +43,8 @@ class Program:
         jaxpr = self.closed.jaxpr
         moving = {jaxpr.invars[self.closure_size]}
         for eqn in jaxpr.eqns:
-            if not moving.intersection(variables(eqn.invars)):
-                continue
-            moving.update(eqn.outvars)
+            if moving.intersection(variables(eqn.invars)):
+                moving.update(eqn.outvars)
         # What feeds only a `stop_gradient`, such as the shift inside `logsumexp`, bends nothing.
         live = set(variables(jaxpr.outvars))
         for eqn in reversed(jaxpr.eqns):
@@ -57,10 +57,10 @@ class Program:
 
 
 def _switches(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name in ("scan", "while", "cond"):
-        bodies = jax.extend.core.jaxprs_in_params(eqn.params)
+    if eqn.primitive.name in CONTROL_FLOW:
+        bodies = jaxprs_in_params(eqn.params)
         return any(_switches(inner) for body in bodies for inner in body.eqns)
-    return eqn.primitive.name in _SWITCHES and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+    return eqn.primitive.name in _SWITCHES and jnp.issubdtype(aval(eqn.invars[0]).dtype, jnp.floating)
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +72,11 @@ class Captured:
     closure: tuple[Array, ...]
 
     def __call__(self, *args: Array) -> Array:
-        return evaluate(self.program.closed, [*self.closure, *args])[0]
+        def call(*inputs: Array) -> Array:
+            return evaluate(self.program.closed, inputs)[0]
+
+        mode = available_mode(self.program.primitives)
+        return (call if mode is None else in_both_modes(call, mode))(*self.closure, *args)
 
 
 def trace(fn: Callable[..., Array], *args: jax.ShapeDtypeStruct) -> ClosedJaxpr:
@@ -122,11 +126,14 @@ def _program(key: _Key) -> Program:
     (jaxpr, closure, keep), key.source = key.source, None
     arguments = [var for var, kept in zip(jaxpr.invars, keep) if kept]
     unused = [var for var, kept in zip(jaxpr.invars, keep) if not kept]
+    wraps = index_wraps(jaxpr)
 
     def rewritten(settings: Array, *inputs: Array) -> list[Array]:
         positions = iter(range(len(settings)))
 
         def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
+            if wraps.intersection(eqn.outvars):
+                return [values[1]]
             pairs = zip(eqn.invars, values)
             return repair(eqn, [settings[next(positions)] if is_setting(eqn, a) else v for a, v in pairs])
 
@@ -134,6 +141,6 @@ def _program(key: _Key) -> Program:
         known.update((var, jnp.zeros(var.aval.shape, var.aval.dtype)) for var in unused)
         return run(jaxpr.eqns, known, jaxpr.outvars, rule)
 
-    avals = [*closure, *(var.aval for var in arguments)]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    inputs = [*closure, *(var.aval for var in arguments)]
+    shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
     return Program(jax.make_jaxpr(rewritten)(*shapes), len(closure))

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxest._arrays import Array
 from jaxest._tracing.blocks import on_cpu
-from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, body_of, descend, evaluate
+from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, aval, body_of, descend, evaluate
 
 _SHIFT = 8
 _BERNOULLI = np.array([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6])
@@ -31,7 +31,7 @@ def _series(coefficients: Any, x: Array) -> Array:
 
 
 def _log_fraction() -> tuple[Array, Array]:
-    """P and Q with log(1 + x) = x P(x) / Q(x): Gauss-Legendre quadrature of x / (1 + t x) over t in (0, 1)."""
+    """P and Q with log(1 + x) = x P(x) / Q(x): Gauss-Legendre quadrature of x / (1 + t x) over t."""
     nodes, weights = np.polynomial.legendre.leggauss(7)
     nodes = (nodes + 1) / 2
     return sum(weight / 2 * np.poly(-np.delete(nodes, i)) for i, weight in enumerate(weights)), np.poly(
@@ -117,7 +117,7 @@ _FAST: dict[str, Callable[..., Array]] = {
 
 def _swap(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     name = eqn.primitive.name
-    if name in _FAST and eqn.outvars[0].aval.dtype == np.float64:
+    if name in _FAST and aval(eqn.outvars[0]).dtype == np.float64:
         return [_FAST[name](*map(jnp.asarray, inputs))]
     if name in CUSTOM_DERIVATIVES:
         return evaluate(body_of(eqn), inputs, _swap)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, bind
+from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, aval, bind
 
 # Numbers that XLA simplifies with. Any other may be a setting that changes from one call to the next.
 _STRUCTURAL = frozenset({0.0, 0.5, 1.0, 2.0})
@@ -20,8 +20,8 @@ def is_setting(eqn: JaxprEqn, atom: Any) -> bool:
     """Whether an input is a number that the compiled program takes as an argument."""
     return (
         isinstance(atom, Literal)
-        and atom.aval.dtype == np.float64
-        and atom.aval.shape == ()
+        and aval(atom).dtype == np.float64
+        and aval(atom).shape == ()
         and bool(np.isfinite(atom.val))
         and abs(float(atom.val)) not in _STRUCTURAL
         and not (eqn.primitive.name == "pow" and atom is eqn.invars[1])
@@ -31,7 +31,7 @@ def is_setting(eqn: JaxprEqn, atom: Any) -> bool:
 def fingerprint(jaxpr: Jaxpr, *, settings: bool = False, rules: bool = True) -> Hashable:
     """The structure of `jaxpr`. With `settings`, the values of its own settings are left out."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    position = {var: i for i, var in enumerate(inputs)}
+    position: dict[Any, Hashable] = {var: i for i, var in enumerate(inputs)}
 
     def name(atom: Any) -> Hashable:
         return _contents(atom.val) if isinstance(atom, Literal) else position[atom]
@@ -44,7 +44,7 @@ def fingerprint(jaxpr: Jaxpr, *, settings: bool = False, rules: bool = True) -> 
         else:
             params = _freeze(tuple(eqn.params.items()), rules)
         steps.append((eqn.primitive, operands, params))
-        position.update((var, (len(steps), i)) for i, var in enumerate(eqn.outvars))  # type: ignore[misc]
+        position.update((var, (len(steps), i)) for i, var in enumerate(eqn.outvars))
     return tuple(var.aval for var in inputs), tuple(steps), tuple(map(name, jaxpr.outvars))
 
 
@@ -63,7 +63,7 @@ def _freeze(param: Any, rules: bool) -> Any:
     if rules and param in _nested:
         return _nested[param]
     consts = tuple(map(_contents, getattr(param, "consts", ())))
-    frozen = fingerprint(getattr(param, "jaxpr", param), rules=rules), consts
+    frozen = fingerprint(param.jaxpr if isinstance(param, ClosedJaxpr) else param, rules=rules), consts
     if rules:
         _nested[param] = frozen
     return frozen

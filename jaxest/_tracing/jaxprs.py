@@ -59,7 +59,7 @@ def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule) -> list[Array]:
     def retrace(body: Any) -> Any:
         if isinstance(body, tuple):
             return tuple(map(retrace, body))
-        shapes = [jax.ShapeDtypeStruct(aval.shape, widened(aval.dtype)) for aval in body.in_avals]
+        shapes = [jax.ShapeDtypeStruct(arg.shape, widened(arg.dtype)) for arg in body.in_avals]
         return jax.make_jaxpr(lambda *args: evaluate(body, args, rule))(*shapes)
 
     bodies = {"jaxpr", "body_jaxpr", "cond_jaxpr", "branches"} & eqn.params.keys()
@@ -76,6 +76,11 @@ def walk(jaxpr: Any) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from walk(inner)
+
+
+def aval(atom: Any) -> Any:
+    """An atom's shape and dtype, which JAX's annotations do not promise."""
+    return atom.aval
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:

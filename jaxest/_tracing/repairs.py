@@ -5,10 +5,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxest._arrays import Array
-from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, bind, body_of, descend, evaluate, walk, widened
+from jaxest._tracing.jaxprs import (
+    CUSTOM_DERIVATIVES,
+    bind,
+    body_of,
+    descend,
+    evaluate,
+    variables,
+    walk,
+    widened,
+)
 
 
 def is_narrow(value: Any) -> bool:
@@ -35,6 +44,23 @@ def repair(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
         return [jnp.where(inside, bind(eqn, inputs)[0], jnp.nan)]
     narrow = {key: np.dtype(np.float64) for key, value in eqn.params.items() if _is_narrow_dtype(value)}
     return bind(eqn, inputs, **narrow) if narrow else descend(eqn, inputs, repair)
+
+
+def index_wraps(jaxpr: Jaxpr) -> set[Var]:
+    """The results of `i + n if i < 0 else i`, where i is straight from the data.
+
+    In a column, -1 is the code of a missing category and not a count from the end, so it must not wrap.
+    """
+    data, negative, wraps = set(jaxpr.invars), set(), set()
+    for eqn in jaxpr.eqns:
+        name, inputs = eqn.primitive.name, variables(eqn.invars)
+        if name == "convert_element_type" and data.intersection(inputs):
+            data.update(eqn.outvars)
+        elif name == "lt" and len(inputs) == 1 and inputs[0] in data and not _is_float(inputs[0].aval):
+            negative.update(eqn.outvars)
+        elif name == "select_n" and len(inputs) == 3 and inputs[0] in negative and inputs[1] in data:
+            wraps.update(eqn.outvars)
+    return wraps
 
 
 def _widen(value: Array) -> Array:

@@ -14,7 +14,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxest._arrays import Array
 from jaxest._tracing.capture import Captured, Program
-from jaxest._tracing.jaxprs import needed_for, run, variables
+from jaxest._tracing.jaxprs import aval, needed_for, run, variables
+from jaxest._tracing.modes import available_mode
 
 _MOST_TAPS = 8
 _LINEAR_IN_ALL = frozenset(
@@ -50,7 +51,7 @@ class Taps:
         known = _inputs(model, None, row)
         for var in self.cut:
             parts = [next(scalars) for _ in range(_size(var))]
-            known[var] = jnp.stack(parts).reshape(var.aval.shape) if var.aval.shape else parts[0]
+            known[var] = jnp.stack(parts).reshape(aval(var).shape) if aval(var).shape else parts[0]
         return run(needed_for(jaxpr.eqns, jaxpr.outvars, self.cut), known, jaxpr.outvars)[0]
 
 
@@ -77,7 +78,7 @@ def tap_derivatives(term: Callable[[list[Array]], Array], values: list[Array]) -
 @functools.lru_cache(maxsize=256)
 def usable_taps(program: Program) -> Taps | None:
     """The taps, if they are few and both modes of differentiation apply."""
-    if program.primitives & {"while", "custom_vjp_call"}:
+    if available_mode(program.primitives):
         return None
     taps = _find_taps(program)
     return taps if 0 < len(taps.shared) <= _MOST_TAPS else None
@@ -123,4 +124,4 @@ def _is_linear(eqn: JaxprEqn, moving: list[Var]) -> bool:
 
 
 def _size(var: Var) -> int:
-    return math.prod(var.aval.shape)
+    return math.prod(aval(var).shape)

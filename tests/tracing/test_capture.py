@@ -1,0 +1,127 @@
+"""Precision, the program cache, and indices."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.special import gammaln
+from numpy.testing import assert_allclose
+
+import jaxest as jx
+from tests.models import D1, unit_normal
+
+
+def test_import_is_light_and_changes_no_setting():
+    code = (
+        "import sys, jax; before = dict(jax.config.values); import jaxest;"
+        "assert before == jax.config.values;"
+        "assert not {'pandas', 'scipy', 'numpyro', 'tqdm'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_results_are_numpy_float64_and_the_scope_closes():
+    fit = jx.mle(lambda p, y: unit_normal(p["m"][0], y), {"m": np.zeros(1)}, D1)
+    for array in (
+        fit.flat,
+        fit.cov,
+        fit.params["m"],
+        fit.se["m"],
+        fit.conf_int(),
+        jx.score(fit),
+        jx.fisher(fit),
+    ):
+        assert type(array) is np.ndarray and array.dtype == np.float64
+    assert jnp.ones(1).dtype == np.float32
+
+
+def test_an_array_shared_with_32_bit_code_keeps_its_digits_and_still_works_there():
+    offsets = np.array([1e8 + 0.5, 1.0])
+    theirs = jax.jit(lambda t: t * offsets)
+    theirs(1.0)
+    fit = jx.mle(lambda m, y: unit_normal(m, y + jnp.asarray(offsets)[0]), 0.0, D1)
+    assert fit.params == pytest.approx(1e8 + 3.5, abs=1e-6)
+    assert theirs(2.0)[1] == 2 and jax.jit(lambda t: t + offsets)(1.0)[1] == 2
+
+
+@pytest.mark.parametrize(
+    ("transform", "exact"),
+    [
+        (lambda y: gammaln(y.astype(jnp.int32) + 1), np.log([1, 2, 6, 720])),
+        (lambda y: jnp.exp(y > 2), np.exp([0, 0, 1, 1])),
+        (lambda y: jax.nn.softplus(y.astype(jnp.float32)), np.logaddexp(0, D1)),
+        (
+            lambda y: jax.lax.scan(lambda c, _: (c / 3, None), y.astype(jnp.float32), length=2)[0],
+            np.array(D1) / 9,
+        ),
+    ],
+)
+def test_single_precision_inside_the_model_is_widened(transform, exact):
+    assert jx.mle(lambda m, y: unit_normal(m, transform(y)), 0.0, D1).params == pytest.approx(
+        exact.mean(), rel=1e-13
+    )
+
+
+def test_changed_closures_give_new_answers_without_compiling(compilations):
+    setting = {"shift": 0.3, "scales": np.ones(2)}
+
+    def loglik(m, y):
+        return unit_normal(m, y * jnp.sum(setting["scales"]) + setting["shift"])
+
+    first = jx.mle(loglik, 0.0, D1)
+    scores = jx.score(first)
+    compilations.clear()
+    for i in range(3, 23):
+        setting["shift"] = i + 0.1
+        setting["scales"][0] = i
+        assert jx.mle(loglik, 0.0, np.array(D1) + i).params == pytest.approx((3 + i) * (i + 1) + i + 0.1)
+    assert_allclose(jx.score(first), scores)  # it keeps the model as it was fitted
+    assert not compilations
+
+
+def test_a_value_read_only_by_a_custom_derivative_is_not_stale():
+    def information(factor):
+        square = jax.custom_jvp(lambda x: x**2)
+        square.defjvp(lambda x, dx: (x[0] ** 2, factor * x[0] * dx[0]))
+        return jx.fisher(lambda m, y: -square(y - m), 0.0, D1).item()
+
+    assert [information(3.0), information(5.0)] == [12, 20]
+
+
+def test_fits_from_several_threads():
+    with ThreadPoolExecutor(4) as pool:
+        means = list(pool.map(lambda i: jx.mle(unit_normal, 0.0, np.array(D1) + 1e8 + i).params, range(8)))
+    assert_allclose(np.array(means) - 1e8, 3 + np.arange(8), atol=1e-6)
+
+
+class TestIndices:
+    data = {"firm": [1, 1, 2, 2], "y": D1}  # noqa: RUF012
+
+    @pytest.mark.parametrize("per_row", [True, False])
+    @pytest.mark.parametrize("read", [lambda a, i: a[i], jnp.take, lambda a, i: a[i.astype(int)]])
+    def test_ids_from_one_raise(self, read, per_row):
+        with pytest.raises(ValueError, match=r"out of range in rows 2 and 3 .* column 'firm' is 2"):
+            jx.mle(
+                lambda a, row: unit_normal(read(a, row["firm"]), row["y"]),
+                np.zeros(2),
+                self.data,
+                per_row=per_row,
+            )
+
+    def test_the_code_for_a_missing_category_raises(self):
+        with pytest.raises(ValueError, match=r"out of range in row 1 .* column 'firm' is -1"):
+            jx.mle(
+                lambda a, row: unit_normal(a[row["firm"]], row["y"]),
+                np.zeros(2),
+                {"firm": [0, -1, 1, 1], "y": D1},
+            )
+
+    def test_a_read_in_the_unused_branch_is_no_alarm(self):
+        def loglik(a, row):
+            return unit_normal(jnp.where(row["firm"] < 2, a[row["firm"]], a[0]), row["y"])
+
+        assert_allclose(jx.mle(loglik, np.zeros(2), self.data).flat, [4.5, 1.5])
