@@ -31,15 +31,26 @@ class Model:
     dtypes: list[type]
 
     def arrays(self, select: Callable[[Array], Array]) -> tuple[Array, ...]:
-        """The used columns as the model takes them, on the rows that `select` keeps."""
+        """Copies of the used columns as the model takes them, on the rows that `select` keeps."""
         arrays = []
         for column, dtype in zip(self.used, self.dtypes):
             values = select(column.floats)
-            if dtype is not np.float64 and not is_traced(values):
-                # A missing index reads out of range, which gives NaN.
+            if is_traced(values):
+                arrays.append(values.astype(dtype))
+                continue
+            if dtype is not np.float64:  # a missing index reads out of range, which gives NaN
                 values = np.nan_to_num(values, nan=0 if dtype is np.bool_ else 2**31 - 1)
-            arrays.append(values if dtype is np.float64 else values.astype(dtype))
+            arrays.append(_aligned_copy(values, dtype))
         return tuple(arrays)
+
+
+def _aligned_copy(values: Array, dtype: type) -> Array:
+    """JAX shares a host buffer that starts on a multiple of 64 bytes, and would copy any other again."""
+    buffer = np.empty(values.size * np.dtype(dtype).itemsize + 64, np.uint8)
+    offset = -buffer.ctypes.data % 64
+    copy: Array = np.ndarray(values.shape, dtype, buffer, offset)
+    copy[...] = values
+    return copy
 
 
 def read_model(fn: Callable, layout: Layout, table: Table, *, per_row: bool, response: Any) -> Model:

@@ -55,7 +55,7 @@ class Column:
 
     @functools.cached_property
     def floats(self) -> Array:
-        """A float64 copy, with NaN for what is missing."""
+        """As float64, with NaN for what is missing. It may share memory with the user's data."""
         values = self.raw
         if values.ndim == 0:
             raise ValueError(
@@ -63,7 +63,7 @@ class Column:
                 "Repeat it for every row, or let the model close over it."
             )
         if values.dtype.kind in "biuf":
-            return values.astype(np.float64)
+            return values.astype(np.float64, copy=False)
         if values.dtype.kind == "c":
             raise TypeError(f"Found complex numbers in {self.title}. Split it into real and imaginary parts.")
         if values.dtype.kind in "mM":
@@ -80,6 +80,8 @@ class Column:
     def missing(self) -> Array:
         """For each row, whether it lacks a value."""
         values = self.floats
+        if not self.traced and not np.isnan(values.sum()):  # far quicker than looking row by row
+            return np.zeros(len(values), bool)
         return namespace(values).isnan(values).any(axis=tuple(range(1, values.ndim)))
 
     @property

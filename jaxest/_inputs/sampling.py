@@ -164,7 +164,7 @@ def _checked_weights(column: Column) -> Array:
             f"Weights must be finite and not negative, but {column.title} is {weights[invalid][0]} in "
             f"{rows_phrase(np.flatnonzero(invalid))}. Correct them, or set them to 0 to leave those rows out."
         )
-    return weights
+    return weights.copy()
 
 
 def _refuse_missing(column: Column, absent: Array) -> None:

@@ -126,9 +126,7 @@ def _descend(problem: Problem, point: Point, needed: Array) -> tuple[Array, Arra
         length = xp.where(xp.isinf(longest), 2 * shortest, (shortest + longest) / 2)
         searching = state._replace(length=length, shortest=shortest, longest=longest, idle=state.idle + 1)
 
-        change = slope - state.slope
-        turn = np.eye(k) - xp.outer(step, change) / (step @ change)
-        inverse = turn @ state.inverse @ turn.T + xp.outer(step, step) / (step @ change)
+        inverse = bfgs_update(state.inverse, step, slope - state.slope)
         gained = state.value - found.value > 4 * EPS * frame.magnitude
         idle = xp.where(gained, 0, state.idle + 1)
         moved = _Descent(trial, found.value, slope, inverse, one, zero, np.inf * one, idle, state.count)
@@ -140,6 +138,13 @@ def _descend(problem: Problem, point: Point, needed: Array) -> tuple[Array, Arra
     )
     last = while_loop(lambda s: needed & (s.idle < patience) & (s.count < budget), advance, first)
     return last.x, last.count < budget
+
+
+def bfgs_update(inverse: Array, step: Array, change: Array) -> Array:
+    """The inverse Hessian after a step over which the gradient changed by `change`."""
+    scaled = step / (step @ change)
+    half = inverse - scaled[:, None] * (change @ inverse)
+    return half + (step - half @ change)[:, None] * scaled
 
 
 def _find_kinks(problem: Problem, frame: Frame) -> Array:

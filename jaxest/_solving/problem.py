@@ -56,6 +56,10 @@ class Problem:
 
         return jax.grad(total, has_aux=True)(x)
 
+    def unless_empty(self, weights: Array, sums: tuple) -> tuple:
+        """A block in which no row is present has no row to stand in, so its sums may be NaN."""
+        return tuple(jnp.where(weights.any(), part, 0.0) for part in sums) if self.may_skip_rows else sums
+
     def rows_in_block(self, width: int) -> int:
         return max(4 * block_length(width), 256) if self.per_row else len(self.weights)
 
@@ -100,11 +104,7 @@ def _packed_pass(problem: Problem, x: Array, basis: Array) -> Array:
             lambda x: problem.gradient(x, columns, weights, present), x, basis
         )
         totals = jnp.stack([(weights * terms).sum(), (weights * jnp.abs(terms)).sum()])
-        parts = (totals, gradient, bends, (scores * weights) @ scores.T)
-        # A block in which no row is present has no row to stand in.
-        return (
-            tuple(jnp.where(present.any(), part, 0.0) for part in parts) if problem.may_skip_rows else parts
-        )
+        return problem.unless_empty(weights, (totals, gradient, bends, (scores * weights) @ scores.T))
 
     totals, gradient, bends, outer = sum_blocks(
         block, problem.columns, problem.weights, problem.rows_in_block(len(x))

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxest._arrays import Array, map_rows, namespace, transformed
+from jaxest._solving.head_start import head_start
 from jaxest._solving.implicit import solve_traced
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, evaluate
@@ -13,12 +14,16 @@ from jaxest._solving.verdict import CONVERGED, Solution
 
 def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
     """The lowest optimum reached from the rows of `starts`, or the first failure if there is none."""
-    solver = solve_traced if transformed() else solve
+    traced = transformed()
+
+    def from_start(start: Array) -> Solution:
+        if traced:
+            return solve_traced(problem, start, limits)
+        return solve(problem, head_start(problem, start, limits), limits)
+
     if len(starts) == 1:
-        return solver(problem, starts[0], limits)
-    solutions = map_rows(
-        lambda start: solver(problem, start, limits), jax.numpy.asarray(starts) if transformed() else starts
-    )
+        return from_start(starts[0])
+    solutions = map_rows(from_start, jax.device_put(starts) if traced else starts)
     xp = namespace(solutions)
     values = xp.where(solutions.status == CONVERGED, solutions.value, np.inf)
     # Of equal optima, such as mirror images, the earliest wins.

@@ -173,6 +173,10 @@ def test_models_with_one_mode_of_differentiation(solver):
     assert_allclose([fit.params, fit.se], [exact.params, exact.se], rtol=1e-6)
 
 
+def matrix_logit(b, row):
+    return row["y"] * (row["x"] @ b) - jax.nn.softplus(row["x"] @ b)
+
+
 def test_rows_in_several_blocks():
     rng = np.random.default_rng(0)
     x = sm.add_constant(rng.normal(size=(70_001, 3)))
@@ -180,12 +184,22 @@ def test_rows_in_several_blocks():
     weights = np.where(np.arange(len(x)) < 30_000, 0, 1)  # a whole block has no rows
     x[0] = np.nan
 
-    def loglik(b, row):
-        return row["y"] * (row["x"] @ b) - jax.nn.softplus(row["x"] @ b)
-
-    fit = jx.mle(loglik, np.zeros(4), {"x": x, "y": y}, freq_weights=weights, cov="HC0")
+    fit = jx.mle(matrix_logit, np.zeros(4), {"x": x, "y": y}, freq_weights=weights, cov="HC0")
     peer = sm.Logit(y[30_000:], x[30_000:]).fit(disp=0, cov_type="HC0")
     assert_allclose([fit.flat, fit.se], [peer.params, peer.bse], rtol=1e-7)
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_large_fit_from_a_subsample(rare):
+    rng = np.random.default_rng(0)
+    x = sm.add_constant(rng.normal(size=(140_000, 39)))
+    y = (rng.logistic(size=len(x)) < x[:, :3].sum(1)).astype(float)
+    if rare:  # a subsample cannot determine this coefficient
+        x[:, -1], y[:2] = np.arange(len(x)) < 2, [0, 1]
+    fit = jx.mle(matrix_logit, np.zeros(40), {"x": x, "y": y})
+    peer = sm.Logit(y, x).fit(disp=0, tol=1e-12)
+    assert_allclose([fit.flat, fit.se], [peer.params, peer.bse], rtol=1e-7)
+    assert (fit.steps <= 2) != rare
 
 
 class TestInformation:
