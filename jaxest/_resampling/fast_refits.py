@@ -15,11 +15,14 @@ import numpy as np
 from jax import lax
 
 from jaxest._arrays import Array, norm, to_host
+from jaxest._resampling.inverses import invert
 from jaxest._resampling.passes import PlainPass, TappedPass, prepare_pass
 from jaxest._solving.problem import Problem
 from jaxest._tracing.blocks import WIDE_VECTORS, on_cpu
 
 _MOST_PASSES = 30
+_MOST_NEWTON = 16
+"""Beyond this many parameters, several gradient passes cost less than one Hessian, and are tried first."""
 _MOST_CUBIC = 48
 """Beyond this many parameters, the third derivatives cost more than the passes that they save."""
 
@@ -62,9 +65,12 @@ class FastRefits:
         roughness = np.linalg.norm(third.reshape(k, -1), 2)
         return dataclasses.replace(refits, third=jax.device_put(third), roughness=jax.device_put(roughness))
 
+    def derivatives_at(self, z: Array | None, weights: Array) -> tuple[Array, ...]:
+        return tuple(part / self.unit for part in self.derivatives(z, weights))
+
     def __call__(self, weights: Array, count: int) -> tuple[Array, Array]:
         """For the first `count` of a chunk of weights: refits or else starts, and which are refits."""
-        last = _refine(self, weights, *_cubic_start(self, weights), count, _MOST_PASSES)
+        last = _refine(self, weights, *_start(self, weights, count), count, _MOST_PASSES)
         z, done = (part[:count] for part in to_host(last[:2]))
         return to_host(self.flat) + z @ to_host(self.factor).T, done
 
@@ -89,28 +95,58 @@ def _third_derivatives(refits: FastRefits, dtype: Any, k: int) -> Array:
     weights = jax.device_put(np.broadcast_to(weights, (size, len(weights))))
     hessians: list[Array] = []
     for z in np.split(points, range(size, 2 * k, size)):
-        padded, lowest = jax.device_put((np.resize(z, (size, k)), np.zeros(size)))
-        hessians.extend(np.asarray(_refine(refits, weights, padded, lowest, len(z), 1)[2])[: len(z)])
+        begun = jax.device_put((np.resize(z, (size, k)), np.zeros(size), np.zeros(size, bool)))
+        hessians.extend(np.asarray(_refine(refits, weights, *begun, len(z), 1)[2])[: len(z)])
     return np.nan_to_num(np.subtract(hessians[:k], hessians[k:]), posinf=0, neginf=0)
 
 
 @functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
-def _cubic_start(refits: FastRefits, weights: Array) -> tuple[Array, Array]:
-    """Each replicate's first point, and its objective at the estimate: NaN if it is not convex there."""
+def _start(refits: FastRefits, weights: Array, count: Array) -> tuple[Array, Array, Array]:
+    """Each replicate's first point, its objective at the estimate (NaN if not convex), and if it is done."""
+    k, size = refits.factor.shape[1], min(refits.chunk, 2 * refits.block)
 
-    def of_block(weights: Array) -> tuple[Array, Array]:
-        value, gradient, hessian = (part / refits.unit for part in refits.derivatives(None, weights))
-        inverse, definite = _inverse(hessian)
+    def of_block(weights: Array) -> tuple[Array, Array, Array]:
+        value, gradient, hessian = refits.derivatives_at(None, weights)
+        inverse, definite = invert(hessian)
         step = newton = -(inverse * gradient).sum(1)
         for _ in range(2 if refits.third.size else 0):
             pull = (jnp.tensordot(refits.third, step, 1) * step).sum(1) / 2
             correction = -(inverse * pull).sum(1)
             step = newton + jnp.where(norm(correction, 0) < 0.5 * norm(newton, 0), correction, 0.0)
-        return _capped(step, gradient).T, jnp.where(definite, value, jnp.nan)
+        z, value = _capped(step, gradient).T, jnp.where(definite, value, jnp.nan)
+        z, done = (
+            _chord_steps(refits, weights, z, value, inverse) if k > _MOST_NEWTON else (z, definite & False)
+        )
+        return z, value, done
 
-    size = min(refits.chunk, 2 * refits.block)
-    z, value = lax.map(of_block, weights.reshape(-1, size, weights.shape[1]))
-    return z.reshape(refits.chunk, -1), value.ravel()
+    def fill(i: Array, results: tuple) -> tuple:
+        found = of_block(lax.dynamic_slice_in_dim(weights, i * size, size))
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, i * size, 0), results, found)
+
+    blank = (jnp.zeros((refits.chunk, k)), jnp.zeros(refits.chunk), jnp.zeros(refits.chunk, bool))
+    return lax.fori_loop(0, -(-count // size), fill, blank)
+
+
+def _chord_steps(
+    refits: FastRefits, weights: Array, z: Array, ceiling: Array, inverse: Array
+) -> tuple[Array, Array]:
+    """Steps with the Hessian at the estimate, for as long as each is at most half the one before.
+
+    The steps still to come then add up to less than the last.
+    """
+
+    def advance(state: tuple) -> tuple:
+        z, last_length, active, done = state
+        value, gradient, _ = refits.derivatives_at(z, weights)  # the unused Hessian is never computed
+        step = -(inverse * gradient).sum(1)
+        length = norm(step, 0)
+        moves = active & (length <= last_length / 2) & (value <= ceiling + 1e-6)
+        finished = moves & (length < refits.tolerance / 2)
+        return jnp.where(moves[:, None], z + step.T, z), length, moves & ~finished, done | finished
+
+    first = (z, norm(z, 1) + refits.tolerance, jnp.isfinite(ceiling), jnp.zeros(len(z), bool))
+    z, _, _, done = lax.while_loop(lambda state: state[2].any(), advance, first)
+    return z, done
 
 
 class _Progress(NamedTuple):
@@ -127,7 +163,7 @@ class _Progress(NamedTuple):
 
 @functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
 def _refine(
-    refits: FastRefits, weights: Array, z: Array, lowest: Array, count: Array, most_passes: Array
+    refits: FastRefits, weights: Array, z: Array, lowest: Array, done: Array, count: Array, most_passes: Array
 ) -> tuple[Array, Array, Array]:
     """Newton steps with backtracking. Returns the points, which of them are refits, and the last Hessians."""
     size, k = z.shape
@@ -139,15 +175,15 @@ def _refine(
         new = new._replace(active=new.active & (new.passes < most_passes))
         return jax.tree.map(lambda a, b: a.at[which].set(b, mode="drop"), everyone, new)
 
-    active, no, passes = jnp.arange(size) < count, jnp.zeros(size, bool), jnp.zeros(size, int)
-    first = _Progress(z, jnp.zeros_like(z), lowest, passes, active, no, no, jnp.zeros((size, k, k)))
+    active, no, passes = (jnp.arange(size) < count) & ~done, jnp.zeros(size, bool), jnp.zeros(size, int)
+    first = _Progress(z, jnp.zeros_like(z), lowest, passes, active, done, no, jnp.zeros((size, k, k)))
     last = lax.while_loop(lambda progress: progress.active.any(), advance, first)
     return jnp.where(last.done[:, None], last.z, last.best * last.fading[:, None]), last.done, last.hessian
 
 
 def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progress:
-    value, gradient, hessian = (part / refits.unit for part in refits.derivatives(old.z, weights))
-    inverse, definite = _inverse(hessian)
+    value, gradient, hessian = refits.derivatives_at(old.z, weights)
+    inverse, definite = invert(hessian)
     step = -(inverse * gradient).sum(1)
     length, softness = norm(step, 0), inverse.diagonal().max(1)
 
@@ -181,23 +217,3 @@ def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progres
 def _capped(step: Array, gradient: Array) -> Array:
     """Where the curvature has fallen, a step goes no further than a few errors beyond a gradient step."""
     return step * jnp.minimum(1, (3 + 2 * norm(gradient, 0)) / norm(step, 0))
-
-
-def _inverse(matrices: Array) -> tuple[Array, Array]:
-    """Inverts k by k by R symmetric matrices by sweeping, and says which are positive definite.
-
-    LAPACK would take the matrices one by
-    one, and its batched Cholesky can deadlock when it is called from threads.
-    """
-    k = len(matrices)
-
-    def sweep(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        swept, least = state
-        row, is_pivot = swept[j], (jnp.arange(k) == j)[:, None]
-        pivot = row[j]
-        scaled = jnp.where(is_pivot, -1.0, row) / pivot
-        rest = jnp.where(is_pivot, scaled[:, None], swept - row[:, None] * scaled)
-        return jnp.where(is_pivot[:, None], scaled, rest), jnp.minimum(least, pivot)
-
-    swept, least = lax.fori_loop(0, k, sweep, (matrices, jnp.ones(matrices.shape[-1])))
-    return -swept, least > 1e-9

@@ -90,7 +90,9 @@ class TappedPass:
         return cls(problem, centres, loadings, mixings, at_estimate, taps)
 
     def __call__(self, z: Array | None, weights: Array) -> Derivatives:
-        length = max(block_length(min(len(weights), 64)) // 2, 64)
+        # A block of rows holds a few numbers for each replicate, and the products of its loadings.
+        products = sum(map(len, self.mixings)) ** 2 // 2
+        length = max(block_length(max(2 * min(len(weights), 64), products // 8)), 64)
         if z is None:
             sums = sum_blocks(_sums_at_estimate, (self.at_estimate, self.loadings), weights, length)
         else:

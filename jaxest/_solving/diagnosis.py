@@ -52,16 +52,15 @@ def diagnose(problem: Problem, solution: Solution, labels: Labels, max_steps: in
 
 def _diverged(problem: Problem, solution: Solution, names: Array, optimum: str) -> tuple[str, list[str]]:
     moving = np.flatnonzero(solution.signs)
-    ends = np.where(solution.signs > 0, problem.upper, problem.lower) if problem.chart is None else None
-    paths = [
-        f"`{names[i]}` "
-        + (
-            f"runs to {ends[i]:+g}".replace("+0", "0")
-            if ends is not None
-            else f"keeps {'rising' if solution.signs[i] > 0 else 'falling'}"
-        )
-        for i in moving
-    ] or [f"{quoted(names[solution.undetermined])} cannot settle"]
+
+    def path(i: int) -> str:
+        rises = solution.signs[i] > 0
+        if problem.chart is not None:  # the bounds are then not the parameters' own
+            return f"`{names[i]}` keeps {'rising' if rises else 'falling'}"
+        end = (problem.upper if rises else problem.lower)[i]
+        return f"`{names[i]}` runs to {'+inf' if end == np.inf else format(end, 'g')}"
+
+    paths = [path(i) for i in moving] or [f"{quoted(names[solution.undetermined])} cannot settle"]
     opening = f"No finite {optimum}: {listing(paths, most=8)}"
     if np.isfinite(solution.root).all():
         return (

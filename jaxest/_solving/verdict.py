@@ -42,55 +42,48 @@ def judge(problem: Problem, search: Search, at_kink: Array, limits: Limits) -> S
     xp, stop = namespace(search.radius), search.stop
     ran_away, at_limit = stop == Stop.RUNAWAY, _ended_at_limit(search, at_kink)
     here = choose(at_limit, search.furthest, search.here)
-    frame, step = here.frame, here.model.axes @ here.model.newton
-
-    stationary = (stop == Stop.SETTLED) | (stop == Stop.UNSTEADY) | at_limit
-    at_bound = closing_on_bound(problem, here) & ~ran_away
     marched_off = at_limit & (abs(here.model.instability).max() > 0.1)
     is_steady = ((stop == Stop.SETTLED) | at_limit) & ~marched_off
+
+    at_bound = closing_on_bound(problem, here) & ~ran_away
     threshold = xp.where(is_steady, 1e2, limits.steadiness)
     root, loose = _split_directions(problem, here, at_bound | at_kink, threshold, marched_off)
     irregular = (loose != 0).any()
+    stationary = is_steady | marched_off | (stop == Stop.UNSTEADY)
     stationary |= (stop == Stop.STUCK) & here.is_within(1e-5) & irregular
     at_bound &= stationary
 
-    x = xp.where(stationary & ~irregular & ~at_kink.any(), frame.x + step, frame.x)
-    x = xp.where(at_bound, xp.where(frame.gradient > 0, problem.lower, problem.upper), x)
-    x = xp.clip(x, problem.lower, problem.upper)
+    x, value = _last_step(problem, here, stationary & ~irregular & ~at_kink.any(), at_bound)
     flat, jacobian = (x, np.eye(len(x))) if problem.chart is None else to_host(_through_chart(problem, x))
+    # A loose coordinate does no harm if no parameter follows it, as with the shares of an empty remainder.
     undetermined = norm(jacobian @ loose, axis=1) > 0.1 * norm(jacobian @ root, axis=1)
-
-    status = xp.select(
-        [
-            stop == Stop.NONFINITE,
-            ran_away | (marched_off & undetermined.any()),
-            ~stationary,
-            undetermined.any(),
-        ],
-        [NONFINITE, DIVERGED, STALLED, UNIDENTIFIED],
-        CONVERGED,
-    )
-    heading = xp.where(ran_away, jacobian @ _runaway_heading(problem, search), jacobian @ step)
-    takes_part = abs(heading) > 1e-3 * norm(jacobian @ here.model.axes, axis=1) * norm(here.model.newton)
-    signs = xp.where((status == DIVERGED) & (ran_away | (undetermined & takes_part)), xp.sign(heading), 0.0)
-    hopeless = ~stationary
+    diverged = ran_away | (marched_off & undetermined.any())
+    causes = [stop == Stop.NONFINITE, diverged, ~stationary, undetermined.any()]
+    headings = jacobian @ _runaway_heading(problem, search), _march_heading(here, jacobian) * undetermined
     return Solution(
         x=x,
-        near=frame.x,
-        root=xp.where(hopeless, np.nan, root),
+        near=here.frame.x,
+        root=xp.where(stationary, root, np.nan),
         at_bound=at_bound & ~at_kink,
         at_kink=at_kink,
         flat=flat,
         jacobian=jacobian,
         void=(jacobian @ loose) * undetermined[:, None],
-        undetermined=undetermined | hopeless,
-        signs=signs,
-        value=xp.where(
-            status == NONFINITE, np.nan, frame.value + frame.gradient @ ((x - frame.x) * at_bound)
-        ),
-        status=status,
+        undetermined=undetermined | ~stationary,
+        signs=xp.where(diverged, xp.sign(xp.where(ran_away, *headings)), 0.0),
+        value=xp.where(stop == Stop.NONFINITE, np.nan, value),
+        status=xp.select(causes, [NONFINITE, DIVERGED, STALLED, UNIDENTIFIED], CONVERGED),
         steps=search.steps,
     )
+
+
+def _last_step(problem: Problem, here: Point, polish: Array, at_bound: Array) -> tuple[Array, Array]:
+    """The point and the objective after one more Newton step, unevaluated, and a snap onto the bounds."""
+    xp, frame = namespace(here.frame.x), here.frame
+    x = xp.where(polish, frame.x + here.model.axes @ here.model.newton, frame.x)
+    x = xp.where(at_bound, xp.where(frame.gradient > 0, problem.lower, problem.upper), x)
+    x = xp.clip(x, problem.lower, problem.upper)
+    return x, frame.value + frame.gradient @ ((x - frame.x) * at_bound)
 
 
 def _ended_at_limit(search: Search, at_kink: Array) -> Array:
@@ -124,6 +117,13 @@ def _split_directions(
     kinds, turn = xp.linalg.eigh(doubt + 1e7 * (model.axes.T * stiffness) @ model.axes)
     directions = (model.axes * model.firmness**-0.5) @ turn * ~held[:, None]
     return directions * (abs(kinds) <= threshold), directions * ((abs(kinds) > threshold) & (kinds < 1e6))
+
+
+def _march_heading(here: Point, jacobian: Array) -> Array:
+    """Newton's step in the flat parameters, for those that take a real part in it."""
+    axes = jacobian @ here.model.axes
+    step = axes @ here.model.newton
+    return step * (abs(step) > 1e-3 * norm(axes, axis=1) * norm(here.model.newton))
 
 
 def _runaway_heading(problem: Problem, search: Search) -> Array:

@@ -13,7 +13,7 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxest as jx
-from jaxest._resampling import fast_refits, passes, refits, schemes
+from jaxest._resampling import fast_refits, inverses, passes, refits, schemes
 from jaxest._tracing import blocks, fast_math
 from tests.models import CASES, D1, D2, Case, fitted, simple_logit, unit_normal
 
@@ -73,7 +73,15 @@ def huber_regression(b, row):
     return -jnp.where(abs(residual) < 15, residual**2 / 2, 15 * abs(residual) - 112.5) / 225
 
 
+def many_coefficients(k):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, k))
+    data = {"x": x, "y": rng.poisson(np.exp(x[:, 0]))}
+    return Case(lambda b, row: stats.poisson.logpmf(row["y"], jnp.exp(row["x"] @ b)), np.zeros(k), data)
+
+
 OTHER_MODELS = {
+    "many coefficients": lambda: many_coefficients(60),
     "recursion": lambda: Case(
         smoothed_level,
         {"rate": jx.bounded(0.5, 0, 1), "sd": jx.positive(1.0)},
@@ -117,7 +125,7 @@ def test_tapped_pass_equals_the_plain_one(name):
 def test_the_plan_for_accelerators_gives_the_same_replicates(monkeypatch):
     fit = jx.mle(simple_logit, ZEROS, D2)
     on_cpu = fit.bootstrap(60)
-    for module in (blocks, fast_math, fast_refits, refits, schemes):
+    for module in (blocks, fast_math, fast_refits, inverses, refits, schemes):
         monkeypatch.setattr(module, "on_cpu", lambda: False)
     jax.clear_caches()
     try:
