@@ -45,6 +45,8 @@ def fit_model(
         cov = "observed" if is_likelihood and options["prob_weights"] is None else "HC0"
     covariance, cluster = read_covariance(cov, is_likelihood=is_likelihood)
     parameters = read_parameters(init, as_start=True)
+    if not len(parameters.box()[0]):
+        raise ValueError("There are no free parameters: the fixed entries of the simplex settle the rest.")
     if parameters.layout.size > _MOST_PARAMETERS:
         raise ValueError(
             f"init has {parameters.layout.size:,} free parameters, and the limit is {_MOST_PARAMETERS:,}: "

@@ -12,8 +12,10 @@ from jax.extend.core import ClosedJaxpr
 from jaxest._arrays import Array, is_traced
 from jaxest._inputs.columns import Column
 from jaxest._inputs.layout import Layout
+from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
-from jaxest._tracing.capture import Captured, capture, trace, used_inputs
+from jaxest._tracing.capture import Captured, capture, used_inputs
+from jaxest._tracing.fresh import trace
 from jaxest._tracing.jaxprs import aval, walk
 
 _UNTRACEABLE = (
@@ -30,16 +32,21 @@ class Model:
     used: list[Column]
     dtypes: list[type]
 
-    def arrays(self, select: Callable[[Array], Array]) -> tuple[Array, ...]:
-        """Copies of the used columns as the model takes them, on the rows that `select` keeps."""
+    def arrays(self, sampling: Sampling) -> tuple[Array, ...]:
+        """Copies of the used columns as the model takes them, on the rows that are kept."""
         arrays = []
         for column, dtype in zip(self.used, self.dtypes):
-            values = select(column.floats)
+            values = sampling.select(column.floats)
             if is_traced(values):
                 arrays.append(values.astype(dtype))
                 continue
-            if dtype is not np.float64:  # a missing index reads out of range, which gives NaN
-                values = np.nan_to_num(values, nan=0 if dtype is np.bool_ else 2**31 - 1)
+            if dtype is not np.float64:
+                if not is_traced(sampling.weights) and (np.isnan(values) & (sampling.weights > 0)).any():
+                    raise ValueError(
+                        f"The model uses {column.title} as an index or a flag, which cannot hold NaN. Fill "
+                        'its gaps with a code of their own, or pass missing="drop" for it.'
+                    )
+                values = np.nan_to_num(values)
             arrays.append(_aligned_copy(values, dtype))
         return tuple(arrays)
 

@@ -14,7 +14,8 @@ from jaxest._inputs.sampling import Sampling, read_sampling
 from jaxest._inputs.table import Table
 from jaxest._solving.diagnosis import Labels
 from jaxest._solving.problem import Problem
-from jaxest._tracing.capture import capture, trace
+from jaxest._tracing.capture import capture
+from jaxest._tracing.fresh import trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ def set_up(
         if parameters.is_box
         else capture(trace(parameters.entries, jax.ShapeDtypeStruct(lower.shape, float)))
     )
-    columns, weights = model.arrays(sampling.select), sampling.weights
+    columns, weights = model.arrays(sampling), sampling.weights
     may_skip_rows = is_traced(weights) or not np.all(weights)
     if not transformed():  # once, not for every pass
         columns, weights = jax.device_put((columns, weights))

@@ -58,4 +58,5 @@ class Linearisation:
         void = xp.where(abs(void) > negligible, void, 0.0)
         pinned = self.barred & (self.void == 0).all(1)
         barred = ((jacobian != 0) & pinned).any(1) | (void != 0).any(1)
+        barred |= pinned.any() & (factor == 0).all(1)  # as for the square of a value that is on a bound at 0
         return dataclasses.replace(self, flat=value, factor=factor, void=void, barred=barred)

@@ -24,7 +24,7 @@ class Ranges:
 
     def _cases(self, both: Array, low: Array, high: Array, neither: Array) -> Array:
         has_low, has_high = self.low > -np.inf, self.high < np.inf
-        xp = namespace(self, neither)
+        xp = namespace(self, both, neither)
         return xp.where(has_low, xp.where(has_high, both, low), xp.where(has_high, high, neither))
 
     def _gaps(self, x: Array) -> tuple[Array, Array]:

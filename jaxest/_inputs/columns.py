@@ -44,6 +44,16 @@ class Column:
         return values
 
     @property
+    def labels(self) -> Array:
+        """`raw`, but long ids are not rounded to floats, and a NaN among text does not become text."""
+        values = self.raw
+        if self.traced or not (
+            values.dtype.kind == "U" or (values.dtype.kind == "f" and np.isnan(values).any())
+        ):
+            return values
+        return np.array(self.source.to_list() if hasattr(self.source, "to_list") else self.source, object)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Known without converting a series, unless its cells may hold arrays."""
         if isinstance(self.source, nw.Series) and not _may_nest(self.source.dtype):

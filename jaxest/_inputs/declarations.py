@@ -47,8 +47,8 @@ def bounded(x: Any, low: Any = None, high: Any = None) -> Declared:
     An end that is None or infinite is open. The estimate may reach a bound; the start must be inside.
     """
     inner = declared(x)
-    low = inner.low if low is None else np.maximum(inner.low, np.asarray(low, np.float64))
-    high = inner.high if high is None else np.minimum(inner.high, np.asarray(high, np.float64))
+    low = inner.low if low is None else np.fmax(inner.low, _aligned(low, inner).astype(np.float64))
+    high = inner.high if high is None else np.fmin(inner.high, _aligned(high, inner).astype(np.float64))
     return dataclasses.replace(inner, low=low, high=high)
 
 
@@ -76,7 +76,7 @@ def fixed(x: Any, where: Any = True) -> Declared:
     {'beta': array([1., 2.])}
     """
     inner = declared(x)
-    mask = np.asarray(where)
+    mask = _aligned(where, inner)
     if mask.dtype != bool:
         raise TypeError(f"jx.fixed takes where= as True and False for each entry, not {where!r}.")
     return dataclasses.replace(inner, fixed=inner.fixed | mask)
@@ -90,6 +90,17 @@ def named(x: Any, labels: Any) -> Declared:
     if isinstance(labels, str):
         raise TypeError(f"jx.named takes a list of labels, one for each entry, not the string {labels!r}.")
     return dataclasses.replace(declared(x), labels=list(labels))
+
+
+def _aligned(values: Any, inner: Declared) -> Array:
+    """A series is matched to labelled entries by label."""
+    if not nw.dependencies.is_pandas_series(values) or inner.labels is None:
+        return np.asarray(values)
+    if sorted(map(str, values.index)) != sorted(map(str, inner.labels)):
+        raise ValueError(
+            f"The labels {list(values.index)} are not the parameter's, {inner.labels}. Match them."
+        )
+    return values.rename(str).loc[list(map(str, inner.labels))].to_numpy()
 
 
 def _with_form(x: Any, form: str) -> Declared:

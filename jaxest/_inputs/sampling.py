@@ -79,7 +79,7 @@ class Sampling:
     def clustered_by(self, table: Table | None, columns: Sequence[Any]) -> "Sampling":
         clusters = []
         for column in (option_column(table, given, "cluster=", self.supplied) for given in columns):
-            grouping = Clusters.of(self.select(column.raw), str(column.name))
+            grouping = Clusters.of(self.select(column.labels), str(column.name))
             if not column.traced:
                 absent = grouping.codes < 0
                 if (counted := absent if is_traced(self.weights) else absent & (self.weights > 0)).any():
@@ -120,7 +120,7 @@ def read_sampling(
     gaps += [(column, column.missing, policy(column)) for column in used]
     for column in (option_column(table, given, "cluster=", n) for given in cluster):
         if policy(column) == "drop" and not column.traced:
-            gaps.append((column, Clusters.of(column.raw, "").codes < 0, "drop"))
+            gaps.append((column, Clusters.of(column.labels, "").codes < 0, "drop"))
 
     dropped: Array = np.zeros(n, bool)
     for _, absent, action in gaps:

@@ -30,8 +30,19 @@ class Table:
         else:
             if isinstance(data, np.ndarray) and data.dtype.names:
                 data = {name: data[name] for name in data.dtype.names}
+            if (
+                isinstance(data, list)
+                and data
+                and np.ndim(data[0])
+                and 1 < len(data[0]) <= len(data)
+                and not _is_column(data)
+            ):
+                raise ValueError(
+                    f"The data are a list of {len(data)} arrays, which could be rows or columns. Pass "
+                    "np.stack(data) for rows, or a tuple or dict for columns."
+                )
             self.structure, leaves = flatten(data, _is_column)
-            self.columns = [Column(path, leaf) for path, leaf in leaves]
+            self.columns = [Column(path, _as_it_is_now(leaf)) for path, leaf in leaves]
             self.index = self._shared_index()
         if not self.columns:
             raise ValueError(
@@ -150,6 +161,16 @@ class Row(Mapping):
         return cls(dict(zip(names, values)))
 
 
+def _as_it_is_now(leaf: Any) -> Any:
+    """Guards what could later serve as cluster labels against changes in place."""
+    is_vector = (
+        type(leaf) is list
+        or (type(leaf) is np.ndarray and leaf.ndim == 1)
+        or nw.dependencies.is_pandas_series(leaf)
+    )
+    return leaf.copy() if is_vector else leaf
+
+
 def _is_column(node: Any) -> bool:
     """A list of numbers, or of lists of them, is one column. A list or tuple of arrays is a pytree."""
     if type(node) not in (list, tuple):
@@ -168,8 +189,9 @@ def _check_order(index: Any, other: Any, title: str) -> None:
     """Rows are matched by position, which is wrong for a series that pandas would have reordered."""
     if index is None or other is None or len(index) != len(other) or index.equals(other):
         return
-    if other.isin(index).all():
+    is_counter = any(np.array_equal(labels, np.arange(len(labels))) for labels in (index, other))
+    if other.isin(index).all() or not is_counter:
         raise ValueError(
-            f"The index of {title} has the data's row labels in another order. Align it with "
+            f"The index of {title} has other row labels than the data, or another order. Align it with "
             ".reindex(), or pass .to_numpy() if the rows do match by position."
         )

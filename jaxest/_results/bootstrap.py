@@ -99,8 +99,8 @@ class Bootstrap(Result):
 
     @float64
     def delta(self, fn: Callable[[PyTree], PyTree]) -> "Bootstrap":
-        """The bootstrap of `fn(params)`, applied to each replicate."""
-        estimate = self._estimate.delta(fn)
+        """The bootstrap of `fn(params)`, applied to each replicate. It need not be smooth."""
+        estimate = self._estimate._mapped(fn, None, smooth=False)
         mapped = np.asarray(on_each(estimate._state.maps[-1], self.replicates))
         return Bootstrap(estimate, self._refits._replace(flat=mapped), self._scheme, self._sampling)
 

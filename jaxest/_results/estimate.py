@@ -152,15 +152,13 @@ class Estimate(Result):
         self._require_unbatched(".delta()")
         if scale is not None:
             check_choice("scale", scale, [name for name in _SCALES if name])
-        low, high, null = _SCALES[scale]
-        captured, layout = capture_function(fn, self._state.layout)
-        linear = self._linear.mapped(*to_host(value_and_jacobian(captured, self._linear.flat)))
+        mapped = self._mapped(fn, scale, smooth=True)
+        state, linear = mapped._state, mapped._linear
         if not is_traced(linear, self._code) and self.ok:
-            _check_function(linear, layout.names, scale)
-        if (origin := self._state.origin) is not None:
-            linear = origin.checked(linear, layout.names)
-        ranges = Ranges.same(layout.size, low, high)
-        return Estimate._of(State(layout, linear, ranges, origin, (*self._state.maps, captured), null))
+            _check_function(linear, mapped.names, scale)
+        if state.origin is not None:
+            state = dataclasses.replace(state, linear=state.origin.checked(linear, mapped.names))
+        return Estimate._of(state)
 
     @float64
     def test(self, fn: Callable[[PyTree], PyTree], method: str = "wald") -> Test:
@@ -215,6 +213,13 @@ class Estimate(Result):
         flat = self._state.linear.flat
         return flat[..., 0] if np.ndim(flat) else None
 
+    def _mapped(self, fn: Callable[[PyTree], PyTree], scale: str | None, *, smooth: bool) -> "Estimate":
+        low, high, null = _SCALES[scale]
+        captured, layout = capture_function(fn, self._state.layout, smooth=smooth)
+        linear = self._linear.mapped(*to_host(value_and_jacobian(captured, self._linear.flat)))
+        ranges, maps = Ranges.same(layout.size, low, high), (*self._state.maps, captured)
+        return Estimate._of(State(layout, linear, ranges, self._state.origin, maps, null))
+
     def _require_origin(self, action: str) -> Origin:
         if self._state.origin is None:
             raise ValueError(
@@ -236,6 +241,7 @@ class Estimate(Result):
 
     def _nulls(self, null: Any) -> Array:
         names = self.names
+        null = null.to_dict() if hasattr(null, "to_dict") else null
         if null is None or isinstance(null, Mapping):
             for name in (null or {}).keys() - set(names):
                 raise ValueError(f"null= names {name!r}, which is not a label. {suggestion(name, names)}")
@@ -267,8 +273,11 @@ class Estimate(Result):
 
 def _checked_covariance(cov: Any, names: list[str]) -> Array:
     xp, k = namespace(cov), len(names)
-    if hasattr(cov, "columns") and set(cov.columns) == set(names) == set(getattr(cov, "index", ())):
-        cov = cov.loc[names, names]
+    if hasattr(cov, "loc"):  # a labelled frame is matched by label, whole or as inside the brackets
+        for labels in (names, [name[name.find("[") + 1 : -1] for name in names]):
+            if sorted(map(str, cov.columns)) == sorted(labels) == sorted(map(str, cov.index)):
+                cov = cov.rename(index=str, columns=str).loc[labels, labels]
+                break
     cov = xp.atleast_2d(xp.asarray(cov, float))
     if cov.shape != (k, k):
         raise ValueError(f"cov must be {k} by {k}, for {quoted(names)}, but has shape {cov.shape}.")

@@ -9,10 +9,13 @@ import numpy as np
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.layout import Layout, Leaf
 from jaxest._inputs.trees import flatten
-from jaxest._tracing.capture import Captured, capture, trace
+from jaxest._tracing.capture import Captured, capture
+from jaxest._tracing.fresh import trace
 
 
-def capture_function(fn: Callable[[PyTree], PyTree], layout: Layout) -> tuple[Captured, Layout]:
+def capture_function(
+    fn: Callable[[PyTree], PyTree], layout: Layout, *, smooth: bool
+) -> tuple[Captured, Layout]:
     """`fn` on flat parameters with a flat output, and the layout of that output."""
     if not callable(fn):
         raise TypeError(
@@ -24,7 +27,9 @@ def capture_function(fn: Callable[[PyTree], PyTree], layout: Layout) -> tuple[Ca
         structure, items = flatten(fn(layout.tree(flat)))
         if not sum(np.size(leaf) for _, leaf in items):
             raise ValueError("The function returns no numbers. Return a number, an array or a dict of them.")
-        if any(jnp.asarray(leaf).dtype == bool for _, leaf in items):
+        if any(jnp.iscomplexobj(leaf) for _, leaf in items):
+            raise TypeError("The function returns complex numbers. Return their real and imaginary parts.")
+        if smooth and any(jnp.asarray(leaf).dtype == bool for _, leaf in items):
             raise TypeError("The function returns True or False. Write the hypothesis a = b as a - b.")
         paths = [path if path[:1] not in ("", "[") else f"value{path}" for path, _ in items]
         layouts.append(

@@ -86,10 +86,12 @@ class Origin:
         unclustered = dataclasses.replace(linear, meat=row_meat(row_scores(), self.sampling))
         return self.checked(linear, names, floor=1e-12 * unclustered.variance)
 
-    def checked(self, linear: Linearisation, names: list[str], floor: Array = 0.0) -> Linearisation:
+    def checked(self, linear: Linearisation, names: list[str], floor: Array = None) -> Linearisation:
         """Refuses clustered variances below `floor`. Under a transformation they become NaN."""
         if not self.sampling.clusters:
             return linear
+        if floor is None:  # rounding, beside a typical direction's variance
+            floor = 1e-13 * (linear.factor**2).sum(1) * abs(linear.meat.diagonal()).mean()
         invalid = linear.variance < floor
         if is_traced(invalid):
             return dataclasses.replace(

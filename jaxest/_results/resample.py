@@ -76,7 +76,7 @@ def _refits(origin: Origin, pairs: Pairs, count: int, advance: Progress) -> Refi
     rest: Array = np.arange(count)
     starts: Array = np.broadcast_to(start, (count, len(start)))
     if parameters is not None and unit > 0 and not (solution.at_bound | solution.at_kink).any():
-        refit = FastRefits.of(problem, solution.flat, factor, unit, _ACCURACY * finest, pairs.dtype)
+        refit = FastRefits.of(problem, solution.flat, factor, unit, _ACCURACY / 2 * finest, pairs.dtype)
         flat, done = fast_refits(refit, pairs, count, advance)
         inside = parameters.contains(flat)
         advance(-int((done & ~inside).sum()))

@@ -13,6 +13,7 @@ from jaxest._inputs.wording import listing, quoted, rows_phrase
 from jaxest._solving.problem import Columns, Problem, evaluate, row_terms
 from jaxest._solving.verdict import DIVERGED, NONFINITE, UNIDENTIFIED, Solution
 from jaxest._tracing import jaxprs
+from jaxest._tracing.repairs import starts_inside
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ def diagnose(problem: Problem, solution: Solution, labels: Labels, max_steps: in
 def _diverged(problem: Problem, solution: Solution, names: Array, optimum: str) -> tuple[str, list[str]]:
     moving = np.flatnonzero(solution.signs)
 
-    def path(i: int) -> str:
+    def path(i: np.integer) -> str:
         rises = solution.signs[i] > 0
         if problem.chart is not None:  # the bounds are then not the parameters' own
             return f"`{names[i]}` keeps {'rising' if rises else 'falling'}"
@@ -99,8 +100,9 @@ def _not_finite(problem: Problem, solution: Solution, labels: Labels) -> tuple[s
     rows = np.flatnonzero(_bad_gradients(problem, solution.near)) if problem.per_row else np.zeros(0, int)
     return (
         f"The {objective} is finite at the start, but its derivatives in {quoted(concerned)} are not"
-        f"{f', in {rows_phrase(labels.positions(rows))}' if rows.size else ''}. The usual cause is "
-        "jnp.where: a NaN or inf in its unused branch still spoils the gradient. Make it safe too, as in "
+        f"{f', in {rows_phrase(labels.positions(rows))}' if rows.size else ''}. The usual cause is a "
+        "NaN or inf that the value ignores but the gradient does not: an infinite limit, which a large "
+        "number can replace, or the unused branch of a jnp.where, which must be safe too, as in "
         "jnp.where(t > 0, jnp.log(jnp.where(t > 0, t, 1)), 0)."
     ), concerned
 
@@ -133,8 +135,7 @@ def _reads_outside(problem: Problem, x: Array, inputs: Columns) -> Array:
         if eqn.primitive.name == "gather":
             outside.append(jnp.isnan(outputs[0]).any() & ~jnp.isnan(values[0]).any())
         elif eqn.primitive.name == "dynamic_slice":
-            room = np.subtract(values[0].shape, eqn.params["slice_sizes"])
-            outside.extend((start < 0) | (start > last) for start, last in zip(values[1:], room))
+            outside.append(~starts_inside(eqn, values))
         return outputs
 
     jaxprs.evaluate(problem.model.program.closed, [*problem.model.closure, problem.flat(x), *inputs], watch)

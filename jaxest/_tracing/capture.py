@@ -6,7 +6,7 @@ Every call traces afresh, so nothing goes stale. Traces with the same structure 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,20 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxest._arrays import Array, is_traced
 from jaxest._tracing.fingerprint import fingerprint, is_setting
-from jaxest._tracing.jaxprs import CONTROL_FLOW, aval, evaluate, run, variables, walk, widened
+from jaxest._tracing.jaxprs import (
+    CONTROL_FLOW,
+    CUSTOM_DERIVATIVES,
+    aval,
+    body_of,
+    evaluate,
+    is_jaxs_own,
+    run,
+    variables,
+    walk,
+    widened,
+)
 from jaxest._tracing.modes import available_mode, in_both_modes
-from jaxest._tracing.repairs import index_wraps, is_narrow, repair
+from jaxest._tracing.repairs import is_narrow, repair, without_index_wraps
 
 _SWITCHES = frozenset(
     {"abs", "max", "min", "clamp", "sign", "lt", "le", "gt", "ge", "reduce_max", "reduce_min", "sort"}
@@ -39,7 +50,7 @@ class Program:
 
     @functools.cached_property
     def may_have_kinks(self) -> bool:
-        """Whether the first argument reaches a comparison, outside functions that define a derivative."""
+        """Whether the first argument reaches a comparison on its way to the output."""
         jaxpr = self.closed.jaxpr
         moving = {jaxpr.invars[self.closure_size]}
         for eqn in jaxpr.eqns:
@@ -60,6 +71,11 @@ def _switches(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name in CONTROL_FLOW:
         bodies = jaxprs_in_params(eqn.params)
         return any(_switches(inner) for body in bodies for inner in body.eqns)
+    if eqn.primitive.name in CUSTOM_DERIVATIVES:
+        # JAX's own are smooth, whatever they compare inside, but for relu.
+        body = body_of(eqn).jaxpr
+        rough = not is_jaxs_own(body) or str(body.debug_info.func_src_info).startswith("relu")
+        return rough and any(map(_switches, walk(body)))
     return eqn.primitive.name in _SWITCHES and jnp.issubdtype(aval(eqn.invars[0]).dtype, jnp.floating)
 
 
@@ -77,19 +93,6 @@ class Captured:
 
         mode = available_mode(self.program.primitives)
         return (call if mode is None else in_both_modes(call, mode))(*self.closure, *args)
-
-
-def trace(fn: Callable[..., Array], *args: jax.ShapeDtypeStruct) -> ClosedJaxpr:
-    def once() -> ClosedJaxpr:
-        return jax.make_jaxpr(lambda *inputs: fn(*inputs))(*args)  # a new lambda, which JAX has not cached
-
-    closed = once()
-    # JAX remembers a NumPy array's float32 form for as long as any 32-bit trace of it lives.
-    if any(is_narrow(const) and not isinstance(const, jax.Array) for const in closed.consts):
-        del closed
-        jax.clear_caches()
-        return once()
-    return closed
 
 
 def used_inputs(closed: ClosedJaxpr) -> list[bool]:
@@ -126,14 +129,11 @@ def _program(key: _Key) -> Program:
     (jaxpr, closure, keep), key.source = key.source, None
     arguments = [var for var, kept in zip(jaxpr.invars, keep) if kept]
     unused = [var for var, kept in zip(jaxpr.invars, keep) if not kept]
-    wraps = index_wraps(jaxpr)
 
     def rewritten(settings: Array, *inputs: Array) -> list[Array]:
         positions = iter(range(len(settings)))
 
         def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
-            if wraps.intersection(eqn.outvars):
-                return [values[1]]
             pairs = zip(eqn.invars, values)
             return repair(eqn, [settings[next(positions)] if is_setting(eqn, a) else v for a, v in pairs])
 
@@ -143,4 +143,4 @@ def _program(key: _Key) -> Program:
 
     inputs = [*closure, *(var.aval for var in arguments)]
     shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
-    return Program(jax.make_jaxpr(rewritten)(*shapes), len(closure))
+    return Program(without_index_wraps(jax.make_jaxpr(rewritten)(*shapes), len(closure)), len(closure))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, aval, bind
+from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, aval, bind, is_jaxs_own
 
 # Numbers that XLA simplifies with. Any other may be a setting that changes from one call to the next.
 _STRUCTURAL = frozenset({0.0, 0.5, 1.0, 2.0})
@@ -72,9 +72,8 @@ def _freeze(param: Any, rules: bool) -> Any:
 def _derivative_rule(eqn: JaxprEqn) -> Hashable:
     """A custom rule is traced only on use, and may read values that its function does not."""
     lazy_rule = eqn.params.get("jvp_jaxpr_fun") or eqn.params["fwd_jaxpr_thunk"]
-    source = lazy_rule.debug_info.func_src_info
-    if jax.__path__[0] in source:
-        return source
+    if is_jaxs_own(lazy_rule):
+        return lazy_rule.debug_info.func_src_info
     fixed = eqn.params["num_consts"]
 
     def pull_back(*inputs: Any) -> Any:

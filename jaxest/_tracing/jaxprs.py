@@ -1,5 +1,6 @@
 """Walks and re-evaluates jaxprs."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,9 @@ def run(
 
 def evaluate(closed: ClosedJaxpr, inputs: Sequence[Array], rule: Rule = bind) -> list[Array]:
     jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+    # A trace that held the user's own arrays would pin them in their float64 form.
+    consts = [const if isinstance(const, jax.Array) else np.array(const) for const in closed.consts]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
     return run(jaxpr.eqns, known, jaxpr.outvars, rule)
 
 
@@ -64,6 +67,11 @@ def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule) -> list[Array]:
 
     bodies = {"jaxpr", "body_jaxpr", "cond_jaxpr", "branches"} & eqn.params.keys()
     return bind(eqn, inputs, **{name: retrace(eqn.params[name]) for name in bodies})
+
+
+def is_jaxs_own(traced: Any) -> bool:
+    """Whether a jaxpr or a lazy rule comes from a function inside JAX."""
+    return jax.__path__[0] + os.sep in str(traced.debug_info.func_src_info)
 
 
 def widened(dtype: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxest._arrays import Array
 from jaxest._tracing.jaxprs import (
@@ -35,32 +36,49 @@ def repair(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     if name in CUSTOM_DERIVATIVES and _has_narrow_values(eqn):
         return evaluate(body_of(eqn), inputs, repair)
     if name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        if _is_float(inputs[0]):
-            return bind(eqn, inputs, mode=lax.GatherScatterMode.FILL_OR_DROP, fill_value=np.nan)
-    elif name == "dynamic_slice" and _is_float(inputs[0]):
-        array, *starts = inputs
-        room = np.subtract(array.shape, eqn.params["slice_sizes"])
-        inside = jnp.all(jnp.stack([(start >= 0) & (start <= last) for start, last in zip(starts, room)]))
-        return [jnp.where(inside, bind(eqn, inputs)[0], jnp.nan)]
+        return bind(eqn, inputs, mode=lax.GatherScatterMode.FILL_OR_DROP, fill_value=_poison(inputs[0]))
+    if name == "dynamic_slice" and (poison := _poison(inputs[0])) is not None:
+        return [jnp.where(starts_inside(eqn, inputs), bind(eqn, inputs)[0], poison)]
     narrow = {key: np.dtype(np.float64) for key, value in eqn.params.items() if _is_narrow_dtype(value)}
     return bind(eqn, inputs, **narrow) if narrow else descend(eqn, inputs, repair)
 
 
-def index_wraps(jaxpr: Jaxpr) -> set[Var]:
-    """The results of `i + n if i < 0 else i`, where i is straight from the data.
+def starts_inside(eqn: JaxprEqn, inputs: list[Array]) -> Array:
+    """Whether a `dynamic_slice` lies within its array."""
+    array, *starts = inputs
+    room = np.subtract(array.shape, eqn.params["slice_sizes"])
+    return jnp.all(jnp.stack([(start >= 0) & (start <= last) for start, last in zip(starts, room)]))
 
-    In a column, -1 is the code of a missing category and not a count from the end, so it must not wrap.
+
+def _poison(array: Array) -> Any:
+    """An integer cannot be NaN, but a huge one is out of range in the next read."""
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        return int(min(jnp.iinfo(array.dtype).max, 2**30))
+    return np.nan if _is_float(array) else None
+
+
+def without_index_wraps(closed: ClosedJaxpr, first_argument: int) -> ClosedJaxpr:
+    """Removes `i + n if i < 0 else i`, where i is straight from the data.
+
+    In a column, -1 is the code of a missing category and not a count from the end.
     """
-    data, negative, wraps = set(jaxpr.invars), set(), set()
-    for eqn in jaxpr.eqns:
+    data = set(closed.jaxpr.invars[first_argument:])
+    made_by: dict[Var, str] = {}
+    wraps = set()
+    for eqn in closed.jaxpr.eqns:
         name, inputs = eqn.primitive.name, variables(eqn.invars)
-        if name == "convert_element_type" and data.intersection(inputs):
-            data.update(eqn.outvars)
-        elif name == "lt" and len(inputs) == 1 and inputs[0] in data and not _is_float(inputs[0].aval):
-            negative.update(eqn.outvars)
-        elif name == "select_n" and len(inputs) == 3 and inputs[0] in negative and inputs[1] in data:
-            wraps.update(eqn.outvars)
-    return wraps
+        if len(inputs) == 1 and inputs[0] in data:
+            if name in ("convert_element_type", "slice", "squeeze", "reshape", "broadcast_in_dim"):
+                data.update(eqn.outvars)
+            elif not _is_float(inputs[0].aval):
+                made_by[eqn.outvars[0]] = name
+        elif name == "select_n" and [v in data or made_by.get(v) for v in inputs] == ["lt", True, "add"]:
+            wraps.add(eqn.outvars[0])
+
+    def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
+        return [values[1]] if wraps.intersection(eqn.outvars) else bind(eqn, values)
+
+    return jax.make_jaxpr(lambda *args: evaluate(closed, args, rule))(*closed.in_avals) if wraps else closed
 
 
 def _widen(value: Array) -> Array:

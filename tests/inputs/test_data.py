@@ -114,6 +114,7 @@ def test_a_fit_does_not_follow_later_changes_to_the_frame():
         ({"y": []}, ValueError, "no rows"),
         (pd.DataFrame({"y": D1}).iloc[:0], ValueError, "no rows"),
         ({}, ValueError, "no rows"),
+        (list(np.ones((7, 2))), ValueError, "could be rows or columns"),
         ({"Y": D1}, KeyError, "reads 'y', which is not a column. Did you mean 'Y'"),
         ({"y": 3.0}, ValueError, "column 'y' is the single value"),
         ({"y": [[1], [1, 2]]}, ValueError, "rows of column 'y' differ in length"),
@@ -124,6 +125,34 @@ def test_a_fit_does_not_follow_later_changes_to_the_frame():
 def test_bad_data(data, error, message):
     with pytest.raises(error, match=message):
         jx.mle(mean_of_y, 0.0, data)
+
+
+def test_a_fit_does_not_follow_later_changes_to_arrays():
+    data = {"y": np.array(D1), "g": np.array([0, 0, 1, 1])}
+    fit = jx.mle(mean_of_y, 0.0, data)
+    data["y"][:], data["g"][:] = 0, [0, 1, 0, 1]
+    assert fit.with_cov(jx.Cluster("g")).se == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.Series([10**17, 10**17, 10**17 + 1, 10**17 + 1, None], dtype="Int64"),
+        pl.Series([10**17, 10**17, 10**17 + 1, 10**17 + 1, None]),
+        ["a", "a", "b", "b", np.nan],
+    ],
+    ids=type,
+)
+def test_cluster_labels_with_gaps(labels):
+    assert jx.mle(unit_normal, 0.0, [*D1, 99], cov=jx.Cluster(labels), missing="drop").se == pytest.approx(
+        1.5
+    )
+
+
+def test_a_flag_cannot_keep_its_gaps():
+    data = pd.DataFrame({"old": pd.array([True, False, None], "boolean")})
+    with pytest.raises(ValueError, match="column 'old' as an index or a flag"):
+        jx.mle(lambda m, row: unit_normal(m, ~row["old"]), 0.0, data, missing="keep")
 
 
 def test_comparing_with_text_is_not_silently_false():

@@ -47,6 +47,11 @@ def test_delta_before_or_after_the_bootstrap():
     assert list(after.summary()) == list(fit.summary())
 
 
+def test_a_function_of_the_replicates_need_not_be_smooth():
+    boot = jx.mle(unit_normal, 0.0, D1).bootstrap(200)
+    assert_allclose(boot.delta(lambda m: m > 3.1).replicates, boot.replicates > 3.1)
+
+
 def test_nan_counts_against_each_end():
     replicates = np.append(np.arange(1.0, 98), [np.nan, np.nan])[:, None]
     assert list(intervals.limits(replicates, np.array([50.0]), 0.9, [np.nan])[0][0]) == [3, 95]

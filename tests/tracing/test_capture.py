@@ -83,6 +83,32 @@ def test_changed_closures_give_new_answers_without_compiling(compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("helper", ["jit", "scan"])
+def test_helpers_that_jax_caches_are_traced_afresh(helper, compilations):
+    setting = {"scale": 3.0}
+    scaled = jax.jit(lambda y: y * setting["scale"])
+
+    def step(carry, y):
+        return carry, y * setting["scale"]
+
+    def loglik(m, y):
+        return unit_normal(m, scaled(y) if helper == "jit" else jax.lax.scan(step, 0.0, y)[1])
+
+    assert jx.mle(loglik, 0.0, D1, per_row=False).params == pytest.approx(9)
+    compilations.clear()
+    assert jx.mle(loglik, 0.0, D1, per_row=False).params == pytest.approx(9)
+    assert not compilations
+    setting["scale"] = 10.0
+    assert jx.mle(loglik, 0.0, D1, per_row=False).params == pytest.approx(30)
+
+
+def test_a_jitted_helper_still_works_in_32_bits_afterwards():
+    weights = np.array([1.5, 2.5])
+    helper = jax.jit(lambda y: jnp.sum(y * weights))
+    assert jx.mle(lambda m, y: unit_normal(m, helper(y)), 0.0, D1).params == pytest.approx(12)
+    assert helper(1.0) == 4 and (jnp.ones(2) * weights)[0] == 1.5
+
+
 def test_a_value_read_only_by_a_custom_derivative_is_not_stale():
     def information(factor):
         square = jax.custom_jvp(lambda x: x**2)
@@ -102,7 +128,9 @@ class TestIndices:
     data = {"firm": [1, 1, 2, 2], "y": D1}  # noqa: RUF012
 
     @pytest.mark.parametrize("per_row", [True, False])
-    @pytest.mark.parametrize("read", [lambda a, i: a[i], jnp.take, lambda a, i: a[i.astype(int)]])
+    @pytest.mark.parametrize(
+        "read", [lambda a, i: a[i], jnp.take, lambda a, i: a[jnp.arange(2)[i]], lambda a, i: a[i.astype(int)]]
+    )
     def test_ids_from_one_raise(self, read, per_row):
         with pytest.raises(ValueError, match=r"out of range in rows 2 and 3 .* column 'firm' is 2"):
             jx.mle(
@@ -112,10 +140,11 @@ class TestIndices:
                 per_row=per_row,
             )
 
-    def test_the_code_for_a_missing_category_raises(self):
+    @pytest.mark.parametrize("read", [lambda a, i: a[i], jnp.take])
+    def test_the_code_for_a_missing_category_raises(self, read):
         with pytest.raises(ValueError, match=r"out of range in row 1 .* column 'firm' is -1"):
             jx.mle(
-                lambda a, row: unit_normal(a[row["firm"]], row["y"]),
+                lambda a, row: unit_normal(read(a, row["firm"]), row["y"]),
                 np.zeros(2),
                 {"firm": [0, -1, 1, 1], "y": D1},
             )

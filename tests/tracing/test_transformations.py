@@ -65,6 +65,15 @@ class TestWithX64:
         for traced, eager in zip(jax.jit(analyse)(data), analyse(data)):
             assert_allclose(traced, eager, rtol=1e-6)
 
+    def test_intervals_inside_vmap_and_a_start_out_of_bounds(self):
+        def fit_from(start):
+            fit = jx.mle(lambda sd, y: stats.norm.logpdf(y, 0, sd), jx.positive(start), Y)
+            return fit.ok, fit.conf_int()
+
+        ok, limits = jax.vmap(fit_from)(np.array([1.0, -1.0]))
+        assert ok.tolist() == [True, False]
+        assert_allclose(limits[0], fit_from(1.0)[1], rtol=1e-7)
+
     def test_derivatives_in_the_data(self):
         def figures(y):
             fit = normal_fit(y)
