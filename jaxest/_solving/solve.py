@@ -1,7 +1,5 @@
 """The solver from start to verdict."""
 
-
-
 from jaxest._arrays import Array, choose, cond, namespace
 from jaxest._solving.newton import Limits, Search, Stop, newton
 from jaxest._solving.nonsmooth import finish_at_kinks, search_along_walls

@@ -93,6 +93,8 @@ def _ended_at_limit(search: Search, at_kink: Array) -> Array:
     irregular |= (stop == Stop.UNSTEADY) | (stop == Stop.STUCK)
     gained = furthest.frame.value - search.here.frame.value
     ended_there = gained <= 10 * furthest.model.decrement**2 + 1e-2 * furthest.unit
+    # A scale also marches up from a start that is far too small, but then much is still to be gained.
+    ended_there &= furthest.is_within(1.0) | (furthest.model.decrement < 1e-3 * search.start.span)
     return (search.nears_limit & irregular & ended_there) | search.lost_in_rounding
 
 
