@@ -7,9 +7,18 @@ from importlib.metadata import version
 
 import jax
 
-from bench import bootstrap, fitting
+from bench import bootstrap, fitting, inference, moments, nist
 
-SECTIONS = {"bootstrap": bootstrap.run, "fit": fitting.run_fits, "script": fitting.run_scripts}
+SECTIONS = {
+    "bootstrap": bootstrap.run,
+    "fit": fitting.run_fits,
+    "script": fitting.run_scripts,
+    "profile": inference.run_profiles,
+    "sandwich": inference.run_sandwiches,
+    "gmm": moments.run_gmm,
+    "pipeline": moments.run_pipelines,
+    "nist": nist.run,
+}
 
 
 def main():
@@ -22,7 +31,10 @@ def main():
     options = parser.parse_args()
 
     jax.config.update("jax_enable_x64", True)  # for the hand-written peer
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("jaxest", "jax", "statsmodels", "numpy"))
+    libraries = ", ".join(
+        f"{name} {version(name)}"
+        for name in ("jaxest", "jax", "statsmodels", "iminuit", "delicatessen", "numpy")
+    )
     cores = f"{os.cpu_count()} {platform.machine()} cores"
     device = jax.devices()[0].device_kind
     print(f"{libraries}; Python {platform.python_version()}; {cores}; on {device}")

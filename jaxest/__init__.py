@@ -1,35 +1,67 @@
 """Estimates, standard errors and fast bootstraps from one log-likelihood, on JAX."""
 
-from jaxest._estimators.information import fisher, score
+from jaxest._estimators.estimate import estimate
+from jaxest._estimators.gmm import gmm
+from jaxest._estimators.information import cramer_rao, fisher, natural_gradient, score
 from jaxest._estimators.m_estimate import m_estimate
 from jaxest._estimators.mle import mle
+from jaxest._estimators.nls import nls
 from jaxest._inference.covariances import Cluster
-from jaxest._inputs.declarations import bounded, fixed, named, ordered, positive, positive_definite, simplex
+from jaxest._inference.hac import HAC
+from jaxest._inputs.declarations import (
+    bounded,
+    fixed,
+    named,
+    ordered,
+    per,
+    positive,
+    positive_definite,
+    simplex,
+)
+from jaxest._inputs.design import design
+from jaxest._resampling.schemes import Blocks
 from jaxest._results.bootstrap import Bootstrap
+from jaxest._results.combination import combine
+from jaxest._results.comparison import table
 from jaxest._results.estimate import Estimate
 from jaxest._results.fit import Fit, FitError
+from jaxest._results.prediction import Prediction
+from jaxest._results.profile import Profile
 from jaxest._results.test import Test
 from jaxest._solving.verdict import STATUSES
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "HAC",
     "STATUSES",
+    "Blocks",
     "Bootstrap",
     "Cluster",
     "Estimate",
     "Fit",
     "FitError",
+    "Prediction",
+    "Profile",
     "Test",
     "bounded",
+    "combine",
+    "cramer_rao",
+    "design",
+    "estimate",
     "fisher",
     "fixed",
+    "gmm",
     "m_estimate",
     "mle",
     "named",
+    "natural_gradient",
+    "nls",
     "ordered",
+    "per",
     "positive",
     "positive_definite",
     "score",
     "simplex",
+    "table",
 ]

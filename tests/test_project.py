@@ -16,6 +16,8 @@ FOLDERS = [
     "_solving",
     "_inference",
     "_resampling",
+    "_modelling",
+    "_sources",
     "_report",
     "_results",
     "_estimators",

@@ -1,80 +1,142 @@
 """What every estimator does once it has a model: solve, attach a covariance, and raise on failure."""
 
+import dataclasses
+import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, cond, is_traced, namespace, to_host
-from jaxest._estimators.setup import set_up
-from jaxest._inference.covariances import read_covariance
+from jaxest._arrays import Array, PyTree, is_traced, namespace
+from jaxest._estimators import inner_fits
+from jaxest._inference.covariances import Covariance, Meat, read_covariance
 from jaxest._inference.wald import Ranges
-from jaxest._inputs.parameters import Parameters, read_parameters
+from jaxest._inputs.parameters import Parameters
+from jaxest._inputs.sampling import Sampling
+from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_count
-from jaxest._results.estimate import State
+from jaxest._modelling.parts import Part
+from jaxest._modelling.setup import Setup, set_up
 from jaxest._results.fit import Fit, FitError
-from jaxest._results.origin import Inputs, Origin
+from jaxest._results.state import State
 from jaxest._solving.diagnosis import check_indices, diagnose
 from jaxest._solving.newton import Limits
-from jaxest._solving.problem import Problem
+from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.starts import best_solution, scattered_starts
-from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES
+from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES, through_chart
+from jaxest._sources.optimum import Optimum
+from jaxest._sources.origin import Inputs, Origin
 
-_MOST_PARAMETERS = 5000
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What an estimator's own step is given."""
+
+    setup: Setup
+    sampling: Sampling
+    covariance: Covariance
+    limits: Limits
+    starts: Any
+
+    def best(self, problem: Problem) -> Any:
+        return best_solution(problem, _starts(problem, self.setup.parameters, self.starts), self.limits)
 
 
-def fit_model(
-    fn: Callable,
+def plain_optimum(job: Job) -> Optimum:
+    setup = job.setup
+    return Optimum.of(setup.problem, job.best(setup.problem), job.limits, setup.law, setup.parameters)
+
+
+def fit_parts(
+    parts: Sequence[Part],
     init: PyTree,
-    data: Any,
+    data: Sequence[Any],
     *,
-    is_likelihood: bool,
     cov: Any,
     throw: bool,
     tol: float,
     max_steps: int,
     starts: Any,
-    **options: Any,
+    extra: Callable | None = None,
+    solve: Callable[[Job], Optimum] = plain_optimum,
 ) -> Fit:
-    """`options` are those of `set_up`."""
-    limits = _limits(tol, max_steps)
     if not isinstance(throw, bool):
         raise TypeError(f"throw= is True or False, not {throw!r}.")
-    if cov is None:
-        cov = "observed" if is_likelihood and options["prob_weights"] is None else "HC0"
-    covariance, cluster = read_covariance(cov, is_likelihood=is_likelihood)
-    parameters = read_parameters(init, as_start=True)
-    if not len(parameters.box()[0]):
-        raise ValueError("There are no free parameters: the fixed entries of the simplex settle the rest.")
-    if parameters.layout.size > _MOST_PARAMETERS:
-        raise ValueError(
-            f"init has {parameters.layout.size:,} free parameters, and the limit is {_MOST_PARAMETERS:,}: "
-            "the solver works with dense matrices. Hold some with jx.fixed, or absorb fixed effects first."
-        )
-    setup = set_up(fn, parameters, data, is_likelihood=is_likelihood, cluster=cluster, **options)
-    problem, labels = setup.problem, setup.labels
+    estimator, (covariance, cluster) = _Estimator(solve, _limits(tol, max_steps), throw), read_covariance(cov)
+    setup = set_up(parts, [Table(own) for own in data], init, as_start=True, extra=extra, cluster=cluster)
+    return estimator.fit(setup, covariance, cluster, starts)
 
-    solution = best_solution(problem, _starts(problem, parameters, starts), limits)
-    eager = not is_traced(solution)
-    if eager and solution.status == NONFINITE:
-        check_indices(problem, solution.near, labels)
-    on_bound = cond(
-        solution.at_bound.any(),
-        lambda: to_host(parameters.on_edge(solution.at_bound, solution.flat)),
-        lambda: np.zeros(len(solution.flat), bool),
-    )
-    at_kink = ((solution.jacobian != 0) & solution.at_kink).any(1)
-    inputs = Inputs(setup.table, parameters)
-    origin = Origin(problem, setup.sampling, solution, limits, on_bound, at_kink, inputs, covariance)
 
-    converged, raises = solution.status == CONVERGED, throw and eager
-    linear = origin.linearise(parameters.layout.names, trusted=converged | raises)
-    fit = Fit._of(State(parameters.layout, linear, Ranges(parameters.low, parameters.high), origin))
-    if raises and not converged:
-        message, concerned = diagnose(problem, solution, labels, max_steps)
-        raise FitError(message, STATUSES[solution.status], concerned, fit)
-    return fit
+@dataclasses.dataclass(frozen=True)
+class _Estimator:
+    solve: Callable[[Job], Optimum]
+    limits: Limits
+    throw: bool
+
+    def fit(self, setup: Setup, covariance: Covariance, cluster: Sequence[Any], starts: Any) -> Fit:
+        parameters, table, part = setup.parameters, setup.table, setup.pieces[0].part
+        columns = tuple(option_column(table, given, "cluster=", setup.sampling.supplied) for given in cluster)
+        sampling = setup.sampling.clustered_by(table, columns)
+        source = self.solve(Job(setup, sampling, covariance, self.limits, starts))
+        response = None if setup.law is None else setup.pieces[0].model.used[setup.law.position].name
+        refit = functools.partial(self._refit, setup)
+        inputs = Inputs(table, columns, parameters, response, part.group, part.missing, table.coding, refit)
+        origin = Origin(source, sampling, inputs, covariance)
+
+        converged, eager = source.status == CONVERGED, not is_traced(source.solution)
+        failure = None if not eager or converged else _failure(setup, source, explain=self.throw)
+        linear = source.linearisation(trusted=converged | (self.throw and eager))
+        if self.throw:
+            linear = inner_fits.report(setup, source.status, linear)
+        state = State(parameters.layout, linear, Ranges(parameters.low, parameters.high))
+        fit = Fit._of(state.under(origin) if failure is None else _as_far_as_possible(state, origin))
+        if failure is not None:
+            raise FitError(failure[0], STATUSES[source.status], failure[1], fit)
+        return fit
+
+    def _refit(self, setup: Setup, origin: Origin, data: Any, fix: Mapping[str, Any]) -> Fit:
+        source, cluster = origin.source, list(origin.inputs.cluster)
+        assert isinstance(source, Optimum)
+        parameters, setup = setup.parameters, setup.unheld or setup
+        if data is not None:
+            if len(setup.pieces) > 1 and (not isinstance(data, list) or len(data) != len(setup.pieces)):
+                raise ValueError(
+                    f"This fit has {len(setup.pieces)} parts. Pass a list with the data of each."
+                )
+            cluster = [c.name if setup.table.raw.get(c.name) is c else c for c in cluster]
+            setup = setup.on([Table(own) for own in (data if len(setup.pieces) > 1 else [data])], cluster)
+        warm = through_chart(source.problem, source.inner_start(parameters))[0]
+        is_usable = (source.status == CONVERGED) & parameters.contains(warm)
+        start = namespace(warm, is_usable).where(is_usable, warm, parameters.flat)
+        return self.fit(setup.holding(parameters.holding(start, fix)), origin.covariance, cluster, 1)
+
+
+def _as_far_as_possible(state: State, origin: Origin) -> State:
+    """Where a fit stopped its covariance may not exist, which must not hide why it stopped."""
+    try:
+        return state.under(origin)
+    except ValueError:
+        size = state.linear.factor.shape[1]
+        linear = state.linear.under(Meat(np.full((size, size), np.nan)), np.float64(np.inf))
+        return dataclasses.replace(state, origin=origin, linear=linear)
+
+
+def _failure(setup: Setup, source: Optimum, *, explain: bool) -> tuple[str, list[str]] | None:
+    """A message and the parameters concerned. An index out of range is bad input, and always raises."""
+    problem, solution, piece, where = source.problem, source.solution, setup.pieces[0], ""
+    if solution.status == NONFINITE and len(setup.pieces) > 1:
+        for i, piece in enumerate(setup.pieces):
+            problem = dataclasses.replace(piece.problem, chart=problem.chart)
+            where = f"In part {i} (counting from 0): "
+            if not evaluate(problem, solution.near, np.eye(len(solution.x))).is_finite:
+                break
+    if solution.status == NONFINITE:
+        check_indices(problem, solution.near, setup.labels(piece))
+    if not explain:
+        return None
+    message, concerned = diagnose(problem, solution, setup.labels(piece), source.limits.max_steps)
+    return where + message, concerned
 
 
 def _limits(tol: float, max_steps: int) -> Limits:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxest._arrays import PyTree
-from jaxest._estimators.fitting import fit_model
+from jaxest._estimators.fitting import fit_parts
+from jaxest._modelling import terms
+from jaxest._modelling.parts import read_parts
 from jaxest._results.fit import Fit
 from jaxest._solving.newton import MAX_STEPS, TOL
 from jaxest._tracing.scope import float64
@@ -12,11 +14,13 @@ from jaxest._tracing.scope import float64
 
 @float64
 def m_estimate(
-    loss: Callable[[Any, Any], Any],
+    loss: Callable[..., Any] | Sequence[tuple],
     init: PyTree,
-    data: Any,
+    data: Any = None,
     *,
     per_row: bool = True,
+    group: Any = None,
+    extra: Callable[[PyTree], Any] | None = None,
     cov: Any = None,
     freq_weights: Any = None,
     prob_weights: Any = None,
@@ -36,18 +40,9 @@ def m_estimate(
     >>> print(f"{fit.params:.6f} {fit.se:.6f}")
     3.000000 0.935414
     """
-    return fit_model(
-        loss,
-        init,
-        data,
-        is_likelihood=False,
-        per_row=per_row,
-        cov=cov,
-        freq_weights=freq_weights,
-        prob_weights=prob_weights,
-        missing=missing,
-        throw=throw,
-        tol=tol,
-        max_steps=max_steps,
-        starts=starts,
+    weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
+    parts, sets = read_parts(loss, data, terms.loss, per_row=per_row, group=group, missing=missing, **weights)
+    cov = "HC0" if cov is None else cov
+    return fit_parts(
+        parts, init, sets, extra=extra, cov=cov, throw=throw, tol=tol, max_steps=max_steps, starts=starts
     )

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxest._arrays import PyTree
-from jaxest._estimators.fitting import fit_model
+from jaxest._estimators.fitting import fit_parts
+from jaxest._modelling import terms
+from jaxest._modelling.parts import read_parts
 from jaxest._results.fit import Fit
 from jaxest._solving.newton import MAX_STEPS, TOL
 from jaxest._tracing.scope import float64
@@ -12,12 +14,15 @@ from jaxest._tracing.scope import float64
 
 @float64
 def mle(
-    loglik: Callable[[Any, Any], Any],
+    loglik: Callable[..., Any] | Sequence[tuple],
     init: PyTree,
-    data: Any,
+    data: Any = None,
     *,
     response: Any = None,
+    support: Any = None,
     per_row: bool = True,
+    group: Any = None,
+    extra: Callable[[PyTree], Any] | None = None,
     cov: Any = None,
     freq_weights: Any = None,
     prob_weights: Any = None,
@@ -30,12 +35,19 @@ def mle(
     """Maximises the sum of `loglik(params, row)` over the rows of `data`.
 
     Args:
-        loglik: One row's log-likelihood, or a NumPyro distribution for the column `response`.
+        loglik: One row's log-likelihood, or a NumPyro distribution for the column `response`. Written
+            `loglik(params, data, w)`, it gets whole columns and returns the total at the weights `w`. A list
+            of `(loglik, data)` or `(loglik, data, options)` is a fit in parts, which share the parameters.
         init: The start: a pytree of numbers, arrays and declarations such as `jx.positive`.
         data: A pandas or Polars frame, a pytree of arrays, or one array. The first axis is the rows.
-        response: The column that a returned distribution describes.
+        response: The column that a returned distribution, or `support`, describes.
+        support: The response's values, which expected information and simulation need from a bare
+            log-likelihood: "real", "positive", "count", a tuple (low, high), or a list.
         per_row: If False, `loglik(params, data)` gets whole columns and returns all n terms.
-        cov: "observed" (the default), "opg", "HC0" (the default under `prob_weights`), "HC1" or `jx.Cluster`.
+        group: Makes `row` a group's rows, padded to one length, with `row["mask"]` marking the real ones.
+        extra: A function of the parameters that is added to the log-likelihood once.
+        cov: "observed" (the default), "expected", "opg", "HC0" (the default under `prob_weights`) to "HC3",
+            `jx.Cluster` or `jx.HAC`.
         freq_weights: How many identical rows each row stands for: a column's name or an array.
         prob_weights: Inverse sampling probabilities, likewise. Their scale has no effect.
         missing: "raise", "drop" or "keep" (NaN reaches the model), or a dict of these by column.
@@ -51,19 +63,20 @@ def mle(
     >>> fit.flat.round(6)
     array([3.      , 1.870829])
     """
-    return fit_model(
+    weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
+    parts, sets = read_parts(
         loglik,
-        init,
         data,
-        is_likelihood=True,
+        terms.likelihood,
         response=response,
+        support=support,
         per_row=per_row,
-        cov=cov,
-        freq_weights=freq_weights,
-        prob_weights=prob_weights,
+        group=group,
         missing=missing,
-        throw=throw,
-        tol=tol,
-        max_steps=max_steps,
-        starts=starts,
+        **weights,
+    )
+    if cov is None:
+        cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
+    return fit_parts(
+        parts, init, sets, extra=extra, cov=cov, throw=throw, tol=tol, max_steps=max_steps, starts=starts
     )

@@ -1,68 +1,122 @@
-"""The kinds of covariance. Each gives a meat for the factor of the inverse observed information.
-
-`scores` are each row's, in the coordinates of that factor, where the observed information is the identity.
-"""
+"""The kinds of covariance. Each gives a meat for the factor of the inverse observed information."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace
+from jaxest._inference.evidence import Evidence
+from jaxest._inference.leverage import ClusterLeverages, inflated_clusters, inflated_rows
 from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.wording import check_choice, listing
 
 
-class Covariance(Protocol):
-    def meat(self, scores: Callable[[], Array], sampling: Sampling, k: int) -> Array: ...
+class Meat(NamedTuple):
+    matrix: Array
+    leverages: ClusterLeverages | None = None
+    bandwidth: Array = None
 
-    def describe(self, sampling: Sampling) -> str: ...
+
+class Covariance(Protocol):
+    @property
+    def needs(self) -> str | None:
+        """What an estimator must offer beyond its scores: a key of `_REFUSALS`."""
+
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat: ...
+
+    def describe(self, sampling: Sampling, meat: Meat) -> str: ...
+
+
+def trusts_the_model(covariance: Covariance) -> bool:
+    return covariance.needs in ("scale", "likelihood", "law")
 
 
 @dataclasses.dataclass(frozen=True)
 class Observed:
-    def meat(self, scores: Callable[[], Array], sampling: Sampling, k: int) -> Array:
-        return np.eye(k)
+    needs = "scale"
 
-    def describe(self, sampling: Sampling) -> str:
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        return Meat(evidence.dispersion * np.eye(evidence.size))
+
+    def describe(self, sampling: Sampling, meat: Meat) -> str:
         return "inverse of the observed information"
 
 
 @dataclasses.dataclass(frozen=True)
-class OuterProduct:
-    def meat(self, scores: Callable[[], Array], sampling: Sampling, k: int) -> Array:
-        rows = scores()
-        xp = namespace(rows, sampling)
-        held = (rows == 0).all(0)
-        values, vectors = xp.linalg.eigh(xp.nan_to_num((rows.T * sampling.weights) @ rows) + xp.diag(held))
-        singular = values[0] <= 1e-12 * values[-1]
-        if not is_traced(singular) and singular and np.isfinite(rows).all():
-            raise ValueError(
-                'cov="opg" cannot apply: the rows\' scores do not span the parameters, as happens when one '
-                'parameter fits a single row. Use cov="observed".'
-            )
-        return xp.where(singular, np.nan, (vectors / values) @ vectors.T)
+class Expected:
+    needs = "law"
 
-    def describe(self, sampling: Sampling) -> str:
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        refusal = (
+            'cov="expected" cannot apply: the expected information is singular here. Use cov="observed".'
+        )
+        return Meat(evidence.dispersion * _inverse(evidence.total_information, refusal))
+
+    def describe(self, sampling: Sampling, meat: Meat) -> str:
+        return "inverse of the expected information"
+
+
+@dataclasses.dataclass(frozen=True)
+class OuterProduct:
+    needs = "likelihood"
+
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        rows = evidence.scores
+        refusal = (
+            'cov="opg" cannot apply: the rows\' scores do not span the parameters, as happens when one '
+            'parameter fits a single row. Use cov="observed".'
+        )
+        held = namespace(rows).diag((rows == 0).all(0))
+        return Meat(_inverse((rows.T * sampling.weights) @ rows + held, refusal))
+
+    def describe(self, sampling: Sampling, meat: Meat) -> str:
         return "inverse of the outer product of the scores"
+
+
+def _inverse(information: Array, refusal: str) -> Array:
+    xp = namespace(information)
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(information))
+    singular = values[0] <= 1e-12 * values[-1]
+    if not is_traced(singular) and singular and np.isfinite(information).all():
+        raise ValueError(refusal)
+    return xp.where(singular, np.nan, (vectors / values) @ vectors.T)
+
+
+_POWERS = {"HC2": 0.5, "HC3": 1.0, "CR2": 0.5, "CR3": 1.0}
+_FACTORS = {
+    "HC1": "times n/(n-k)",
+    "HC2": "scores over the root of 1 - leverage",
+    "HC3": "scores over 1 - leverage",
+}
+_CLUSTER_FACTORS = {
+    "CR0": "no factor",
+    "CR1": "times G/(G-1)",
+    "CR1S": "times G/(G-1) (n-1)/(n-k)",
+    "CR2": _FACTORS["HC2"],
+    "CR3": _FACTORS["HC3"],
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Sandwich:
     kind: str
 
-    def meat(self, scores: Callable[[], Array], sampling: Sampling, k: int) -> Array:
-        factor = sampling.nobs / _residual_df(sampling, k, self.kind) if self.kind == "HC1" else 1.0
-        return factor * row_meat(scores(), sampling)
+    @property
+    def needs(self) -> str | None:
+        return "leverage" if self.kind in _POWERS else None
 
-    def describe(self, sampling: Sampling) -> str:
-        return f"sandwich, {self.kind}" + (" (times n/(n-k))" if self.kind == "HC1" else "")
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        if self.kind in _POWERS:
+            return Meat(row_meat(inflated_rows(evidence, sampling, _POWERS[self.kind]), sampling))
+        factor = sampling.nobs / residual_df(sampling, evidence.free, "HC1") if self.kind == "HC1" else 1.0
+        return Meat(factor * row_meat(sampling.centred(evidence.scores), sampling))
 
-
-_CLUSTER_FACTORS = {"CR0": "no factor", "CR1": "times G/(G-1)", "CR1S": "times G/(G-1) (n-1)/(n-k)"}
+    def describe(self, sampling: Sampling, meat: Meat) -> str:
+        return f"sandwich, {self.kind}" + (f" ({_FACTORS[self.kind]})" if self.kind in _FACTORS else "")
 
 
 class Cluster:
@@ -72,6 +126,9 @@ class Cluster:
     Cameron, Gelbach and Miller (2011). `kind` is "CR0" (no factor), "CR1" (times G/(G-1), term by term) or
     "CR1S" (also times (n-1)/(n-k), as in Stata's regress). Intervals use t with G-1 degrees of freedom,
     for the smallest G.
+
+    One way, "CR2" and "CR3" multiply S_g by (1 - I_g inv(I)) to the power -1/2 and -1, for the cluster's
+    information I_g. CR2 has Satterthwaite's degrees of freedom (Bell and McCaffrey, 2002).
 
     >>> import jaxest as jx
     >>> data = {"y": [1, 2, 3, 6], "school": ["a", "a", "b", "b"]}
@@ -86,6 +143,8 @@ class Cluster:
         if any(isinstance(column, str) and column in _CLUSTER_FACTORS for column in columns[1:]):
             raise TypeError('Pass the kind by keyword, as in jx.Cluster("id", kind="CR0").')
         check_choice("kind", kind, _CLUSTER_FACTORS)
+        if kind in _POWERS and len(columns) > 1:
+            raise ValueError(f'kind={kind!r} is defined for one grouping. Cluster one way, or use "CR1".')
         self.columns, self.kind = columns, kind
 
     def __repr__(self) -> str:
@@ -94,64 +153,87 @@ class Cluster:
 
 
 @dataclasses.dataclass(frozen=True)
-class ClusterSandwich:
+class ClusterSandwich(Sandwich):
     """`Cluster` once its labels have moved into the sampling."""
 
-    kind: str
-
-    def meat(self, scores: Callable[[], Array], sampling: Sampling, k: int) -> Array:
-        weighted, meat = scores() * sampling.weights[:, None], np.zeros((k, k))
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        if self.kind in _POWERS:
+            sums, leverages = inflated_clusters(evidence, sampling, _POWERS[self.kind])
+            return Meat(sums.T @ sums, leverages)
+        weighted = evidence.scores * sampling.weights[:, None] if sampling.weighting else evidence.scores
+        meat = np.zeros((evidence.size, evidence.size))
         for ways in range(1, len(sampling.clusters) + 1):
             for groupings in itertools.combinations(sampling.clusters, ways):
                 grouping = functools.reduce(Clusters.crossed, groupings)
                 sums, count = grouping.sums(weighted), grouping.count(sampling.weights)
                 factor = 1.0 if self.kind == "CR0" else count / (count - 1)
-                meat = meat - (-1) ** ways * factor * sums.T @ sums
-        return meat * (sampling.nobs - 1) / _residual_df(sampling, k, "CR1S") if self.kind == "CR1S" else meat
+                meat = meat - (-1) ** ways * factor * (sums.T @ sums)
+        if self.kind == "CR1S":
+            meat = meat * (sampling.nobs - 1) / residual_df(sampling, evidence.free, "CR1S")
+        return Meat(meat)
 
-    def describe(self, sampling: Sampling) -> str:
+    def describe(self, sampling: Sampling, meat: Meat) -> str:
         groups = [f"{c.name} ({c.count(sampling.weights):,} clusters)" for c in sampling.clusters]
         return f"sandwich clustered by {listing(groups)}, {self.kind} ({_CLUSTER_FACTORS[self.kind]})"
 
 
 _BY_NAME: dict[str, Covariance] = {
     "observed": Observed(),
+    "expected": Expected(),
     "opg": OuterProduct(),
-    "HC0": Sandwich("HC0"),
-    "HC1": Sandwich("HC1"),
+    **{kind: Sandwich(kind) for kind in ("HC0", "HC1", "HC2", "HC3")},
+}
+_SANDWICHES = 'Use "HC0", "HC1", jx.Cluster or jx.HAC'
+NO_LAW = (
+    "needs the distribution of the response in each row. Fit one data set with jx.mle, one row at a time, "
+    "and return a NumPyro distribution, or pass response= and support=."
+)
+_REFUSALS = {
+    "scale": f"needs a log-likelihood or least squares, and this estimate is neither. {_SANDWICHES}.",
+    "likelihood": f"needs a log-likelihood that is a sum over rows, with no extra term. {_SANDWICHES}.",
+    "law": NO_LAW,
+    "leverage": f"needs each unit's information, which only a likelihood or a loss gives. {_SANDWICHES}.",
 }
 
 
-def read_covariance(cov: Any, *, is_likelihood: bool) -> tuple[Covariance, tuple[Any, ...]]:
+def read_covariance(cov: Any) -> tuple[Covariance, tuple[Any, ...]]:
     """The covariance that `cov=` asks for, and the columns that it clusters by."""
     if isinstance(cov, Cluster):
         return ClusterSandwich(cov.kind), cov.columns
+    if hasattr(cov, "meat") and not isinstance(cov, type):
+        return cov, ()
     if isinstance(cov, str) and cov.lower().startswith(("cluster", "cr")):
         raise ValueError(f'cov={cov!r} does not say what to cluster by. Write cov=jx.Cluster("id").')
+    if getattr(cov, "__name__", str(cov)).lower() == "hac":
+        raise ValueError("Write cov=jx.HAC(), or cov=jx.HAC(lags).")
     check_choice("cov", cov, _BY_NAME)
-    if not is_likelihood and not isinstance(_BY_NAME[cov], Sandwich):
-        raise ValueError(
-            f"cov={cov!r} needs a log-likelihood: the scale of a loss is arbitrary. "
-            'Use "HC0", "HC1" or jx.Cluster, or fit with jx.mle.'
-        )
     return _BY_NAME[cov], ()
+
+
+def check_offered(covariance: Covariance, offers: Collection[str]) -> None:
+    if covariance.needs is not None and covariance.needs not in offers:
+        name = next((name for name, known in _BY_NAME.items() if known == covariance), None)
+        raise ValueError(f"cov={name or getattr(covariance, 'kind', '')!r} {_REFUSALS[covariance.needs]}")
 
 
 def row_meat(scores: Array, sampling: Sampling) -> Array:
     """A frequency weight repeats a score, and a sampling weight multiplies it."""
+    if sampling.weighting is None:
+        return scores.T @ scores
     return (scores.T * sampling.weights ** (2 if sampling.weighting == "prob" else 1)) @ scores
 
 
-def reference_df(sampling: Sampling) -> Array:
+def reference_df(sampling: Sampling, evidence: Evidence) -> Array:
     counts = [grouping.count(sampling.weights) for grouping in sampling.clusters]
-    return namespace(counts).asarray([np.inf, *counts], float).min() - 1
+    return namespace(counts).asarray(counts, float).min() - 1 if counts else evidence.residual_df
 
 
-def _residual_df(sampling: Sampling, k: int, kind: str) -> Array:
+def residual_df(sampling: Sampling, k: Array, kind: str) -> Array:
+    """n - k. With a k for each coordinate, the geometric mean for each pair of them."""
     left = sampling.nobs - k
-    if not is_traced(left) and left <= 0:
+    if not is_traced(left) and np.any(left <= 0):
         raise ValueError(
-            f"{kind} divides by n - k, but there are {sampling.nobs:g} observations for {k} parameters. "
-            "Use a kind without that factor."
+            f"{kind} divides by n - k, but there are {sampling.nobs:g} observations for {np.max(k)} "
+            "parameters. Fit fewer parameters, or use a covariance without that factor."
         )
-    return left
+    return (left * left[:, None]) ** 0.5 if np.ndim(left) else left

@@ -1,11 +1,14 @@
 """A value with a first-order account of its uncertainty."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, namespace, norm
+from jaxest._arrays import Array, is_traced, namespace, norm
+from jaxest._inference.covariances import Meat
+from jaxest._solving.steps import generic_vector
 
 
 @jax.tree_util.register_dataclass
@@ -18,8 +21,9 @@ class Linearisation:
 
     flat: Array
     factor: Array
-    meat: Array
+    meat: Meat
     df: Array
+    """Of the reference t. Under CR2 there is one for each entry."""
     void: Array
     """Directions, as columns, that the data do not determine."""
     barred: Array
@@ -31,11 +35,11 @@ class Linearisation:
         scale = xp.where(cov.diagonal() > 0, cov.diagonal(), 1.0) ** 0.5
         values, vectors = xp.linalg.eigh(cov / scale / scale[:, None])
         factor = scale[:, None] * vectors * xp.where(values > 1e-14, values, 0.0) ** 0.5
-        return cls(flat, factor, np.eye(k), np.float64(np.inf), np.zeros((k, 0)), np.zeros(k, bool))
+        return cls(flat, factor, Meat(np.eye(k)), np.float64(np.inf), np.zeros((k, 0)), np.zeros(k, bool))
 
     @property
     def variance(self) -> Array:
-        variance = ((self.factor @ self.meat) * self.factor).sum(-1)
+        variance = ((self.factor @ self.meat.matrix) * self.factor).sum(-1)
         return namespace(self).where(self.barred, np.nan, variance)
 
     @property
@@ -45,18 +49,37 @@ class Linearisation:
 
     @property
     def cov(self) -> Array:
-        cov = self.factor @ self.meat @ self.factor.mT
+        cov = self.factor @ self.meat.matrix @ self.factor.mT
         return namespace(self).where(
             self.barred[..., None] | self.barred[..., None, :], np.nan, (cov + cov.mT) / 2
         )
 
-    def mapped(self, value: Array, jacobian: Array) -> "Linearisation":
-        """The delta method. A function along whose gradient the void directions cancel keeps its error."""
-        xp = namespace(self, jacobian)
-        factor, void = jacobian @ self.factor, jacobian @ self.void
-        negligible = xp.minimum(1e-5 * abs(jacobian) @ abs(self.void), 0.05 * norm(factor, axis=1)[:, None])
+    @property
+    def entry_df(self) -> Array:
+        """`df`, with an axis for the entries."""
+        return self.df if self.meat.leverages else namespace(self.df).asarray(self.df)[..., None]
+
+    def under(self, meat: Meat, df: Array) -> "Linearisation":
+        df = meat.leverages.satterthwaite_df(self.factor) if meat.leverages else df
+        return dataclasses.replace(self, meat=meat, df=df)
+
+    def mapped(self, linearised: Callable[[Array, Array], tuple[Array, Array]]) -> "Linearisation":
+        """The delta method, given a function's value and derivatives along columns. No Jacobian is formed.
+
+        A function along whose gradient the void directions cancel keeps its error.
+        """
+        void = self.void if is_traced(self.void) else self.void[:, self.void.any(0)]
+        pinned, scramble = self.barred & (void == 0).all(1), generic_vector(len(self.flat))[:, None]
+        directions = [self.factor, void, void * scramble, pinned[:, None] * scramble]
+        value, slopes = linearised(self.flat, namespace(directions).concatenate(directions, axis=1))
+        xp = namespace(value, slopes)
+        factor, void, uncancelled, held = xp.split(
+            slopes, np.cumsum([d.shape[1] for d in directions[:-1]]), 1
+        )
+        negligible = xp.minimum(1e-5 * abs(uncancelled), 0.05 * norm(factor, axis=1)[:, None])
         void = xp.where(abs(void) > negligible, void, 0.0)
-        pinned = self.barred & (self.void == 0).all(1)
-        barred = ((jacobian != 0) & pinned).any(1) | (void != 0).any(1)
+        barred = ((held[:, 0] != 0) & pinned.any()) | (void != 0).any(1)
         barred |= pinned.any() & (factor == 0).all(1)  # as for the square of a value that is on a bound at 0
-        return dataclasses.replace(self, flat=value, factor=factor, void=void, barred=barred)
+        return dataclasses.replace(self, flat=value, factor=factor, void=void, barred=barred).under(
+            self.meat, self.df
+        )

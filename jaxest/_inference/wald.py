@@ -1,13 +1,15 @@
 """Wald intervals and tests."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, namespace, norm
+from jaxest._arrays import Array, is_traced, namespace, norm
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.reference import critical_value, wald_tail
+from jaxest._solving.restrictions import whitening
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +53,7 @@ class Ranges:
 
 def intervals(linear: Linearisation, ranges: Ranges, level: float) -> Array:
     centre = ranges.link(linear.flat)
-    margin = critical_value(level, linear.df)[..., None] * linear.se * ranges.slope(linear.flat)
+    margin = critical_value(level, linear.entry_df) * linear.se * ranges.slope(linear.flat)
     return namespace(margin).stack([ranges.unlink(centre - margin), ranges.unlink(centre + margin)], axis=-1)
 
 
@@ -59,26 +61,69 @@ def t_tests(linear: Linearisation, ranges: Ranges, null: Array) -> tuple[Array, 
     """Each entry's statistic and p-value, on the scale of its interval. NaN for a null out of range."""
     null = np.where((null > ranges.low) & (null < ranges.high), null, np.nan)
     statistic = (ranges.link(linear.flat) - ranges.link(null)) / (linear.se * ranges.slope(linear.flat))
-    return statistic, wald_tail(statistic**2, 1.0, linear.df)
+    return statistic, wald_tail(statistic**2, 1.0, linear.entry_df)
 
 
-def joint_test(linear: Linearisation) -> tuple[Array, Array, Array]:
-    """The Wald statistic for `flat` = 0, the number of independent restrictions, and the p-value.
+class Restrictions(NamedTuple):
+    """Restrictions turned so that their rows of the factor are orthonormal. Redundant ones become zero."""
+
+    values: Array
+    directions: Array
+    independent: Array
+    consistent: Array
+    """Whether the redundant ones agree with the others."""
+
+    @classmethod
+    def of(cls, linear: Linearisation) -> "Restrictions":
+        ruler, independent = whitening(linear.factor)
+        values, directions = ruler @ linear.flat, ruler @ namespace(linear).nan_to_num(linear.factor)
+        lengths = norm(linear.factor, axis=1)
+        misfit = abs(linear.flat - linear.factor @ (values @ directions))
+        return cls(values, directions, independent, (misfit <= 1e-6 * (lengths * (1 + norm(values)))).all())
+
+    def spread(self, linear: Linearisation) -> Array:
+        """Their covariance."""
+        return namespace(linear).nan_to_num(self.directions @ linear.meat.matrix @ self.directions.T)
+
+    def reference(self, linear: Linearisation) -> tuple[Array, Array]:
+        """The denominator's degrees of freedom, and what to multiply a statistic by before it meets them."""
+        if linear.meat.leverages is None:
+            return linear.df, 1.0
+        directions = self.directions if is_traced(self) else self.directions[self.independent]
+        eta, q = linear.meat.leverages.hotelling_df(directions[None])[0], len(directions)
+        return eta - q + 1, (eta - q + 1) / eta
+
+
+class Outcome(NamedTuple):
+    statistic: Array
+    df: Array
+    p_value: Array
+    denominator_df: Array
+
+
+def joint_test(linear: Linearisation) -> Outcome:
+    """The Wald test of `flat` = 0, whose `df` counts the independent restrictions.
 
     The statistic is NaN if the restrictions contradict each other or their covariance is singular.
     """
-    xp = namespace(linear)
-    lengths = norm(linear.factor, axis=1)
-    lengths = xp.where(lengths > 0, lengths, 1.0)
-    left, sizes, right = xp.linalg.svd(xp.nan_to_num(linear.factor / lengths[:, None]), full_matrices=False)
-    independent = sizes > 1e-11
-    scaled = linear.flat / lengths
-    projected = scaled @ left * independent
-    consistent = norm(scaled - left @ projected) <= 1e-6 * (1 + norm(scaled))
+    xp, restrictions = namespace(linear), Restrictions.of(linear)
+    spread, df = restrictions.spread(linear), restrictions.independent.sum()
+    values, vectors = xp.linalg.eigh(spread + xp.diag(~restrictions.independent) * spread.diagonal().max())
+    statistic = ((restrictions.values @ vectors) ** 2 / values).sum()
+    denominator_df, shrinkage = restrictions.reference(linear)
+    valid = restrictions.consistent & (values[0] > 1e-12 * values[-1]) & xp.isfinite(linear.se).all()
+    statistic = xp.where(valid & (denominator_df > 0), statistic, np.nan)[()]
+    return Outcome(statistic, df, wald_tail(statistic * shrinkage, 1.0 * df, denominator_df), denominator_df)
 
-    meat = xp.nan_to_num(right @ linear.meat @ right.T) * xp.outer(independent, independent)
-    values, vectors = xp.linalg.eigh(meat + xp.diag(~independent) * meat.diagonal().max())
-    statistic = ((projected / xp.where(independent, sizes, 1.0) @ vectors) ** 2 / values).sum()
-    valid = consistent & (values[0] > 1e-12 * values[-1]) & xp.isfinite(linear.se).all()
-    statistic, df = xp.where(valid, statistic, np.nan)[()], independent.sum()
-    return statistic, df, wald_tail(statistic, 1.0 * df, linear.df)
+
+def adjusted(p_values: Array, method: str) -> Array:
+    """P-values that allow for all the tests made: "bonferroni", "holm" or "bh". NaN is no test."""
+    order = np.argsort(p_values)[: (m := int((~np.isnan(p_values)).sum()))]
+    ordered, ranks, result = p_values[order], np.arange(1, m + 1), p_values.copy()
+    if method == "bonferroni":
+        result[order] = m * ordered
+    elif method == "holm":
+        result[order] = np.maximum.accumulate((m + 1 - ranks) * ordered)
+    else:
+        result[order] = np.minimum.accumulate((m / ranks * ordered)[::-1])[::-1]
+    return np.minimum(result, 1.0)

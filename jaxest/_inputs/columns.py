@@ -2,12 +2,14 @@
 
 import datetime
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace
+from jaxest._inputs.wording import rows_phrase, suggestion
 
 
 class Column:
@@ -53,6 +55,39 @@ class Column:
             return values
         return np.array(self.source.to_list() if hasattr(self.source, "to_list") else self.source, object)
 
+    def as_series(self) -> Any:
+        """A pandas series, which keeps the order of declared categories."""
+        import pandas as pd
+
+        native = nw.to_native(self.source, pass_through=True)
+        if isinstance(getattr(native, "dtype", None), pd.CategoricalDtype):
+            return pd.Series(pd.Categorical(native))
+        series = nw.from_native(native, allow_series=True, pass_through=True)
+        if isinstance(series, nw.Series) and isinstance(series.dtype, nw.Enum):
+            return pd.Series(pd.Categorical(self.raw, series.dtype.categories))
+        return pd.Series(self.labels).infer_objects()
+
+    def levels(self, rows: Array | None = None) -> list[Any]:
+        """The distinct values in these rows: sorted, or in the order of declared categories."""
+        if self.traced or len(self.shape) != 1:
+            raise ValueError(f"The levels of {self.title} are needed, so it must be a concrete vector.")
+        series = self.as_series() if rows is None else self.as_series().iloc[rows]
+        levels = series.dropna().astype("category").cat.remove_unused_categories().cat.categories.tolist()
+        return [int(level) if isinstance(level, float) and level.is_integer() else level for level in levels]
+
+    def codes(self, levels: list[Any]) -> Array:
+        """Each value's position in `levels`, as floats with NaN for what is missing."""
+        import pandas as pd
+
+        values = self.as_series().astype(object)
+        codes, absent = pd.Index(levels, dtype=object).get_indexer(values), values.isna().to_numpy()
+        if (unknown := np.flatnonzero((codes < 0) & ~absent)).size:
+            raise ValueError(
+                f"Found {values[unknown[0]]!r} in {self.title}, {rows_phrase(unknown)}, but the fit has no "
+                f"such level. {suggestion(values[unknown[0]], levels)}"
+            )
+        return np.where(absent, np.nan, codes)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Known without converting a series, unless its cells may hold arrays."""
@@ -87,6 +122,13 @@ class Column:
         return cells.astype(np.float64)
 
     @property
+    def is_numeric(self) -> bool:
+        try:
+            return self.floats is not None
+        except (TypeError, ValueError):
+            return False
+
+    @property
     def missing(self) -> Array:
         """For each row, whether it lacks a value."""
         values = self.floats
@@ -112,13 +154,32 @@ class Column:
             found, remedy = "dates or durations", "Convert them to numbers, such as days since a start."
         elif isinstance(cell, str | bytes):
             found = "text"
-            remedy = "Recode categories as 0/1 columns or integer codes; parse numbers with pd.to_numeric."
+            remedy = "Recode categories with jx.design or jx.per, and parse numbers with pd.to_numeric."
         else:
             found, remedy = f"{type(cell).__name__} objects", "Convert them to numbers."
         shown = repr(str(cell)) if isinstance(cell, str) else cell
         return TypeError(
             f"Found {found} in {self.title} ({shown} in row {row}), where numbers are needed. {remedy}"
         )
+
+
+class Derived(Column):
+    """A column of known shape that is computed only if it is read."""
+
+    def __init__(self, name: Any, shape: tuple[int, ...], compute: Callable[[], Array]) -> None:
+        self.name, self._shape, self._compute = name, shape, compute
+
+    @functools.cached_property
+    def source(self) -> Array:
+        return self._compute()
+
+    @property
+    def traced(self) -> bool:
+        return False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
 
 
 def _may_nest(dtype: Any) -> bool:

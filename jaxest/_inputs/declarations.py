@@ -19,6 +19,8 @@ class Declared:
     form: str | None = None
     fixed: Array = False
     labels: Any = None
+    per: Any = None
+    """The column whose terms or levels give the entries."""
 
 
 def declared(x: Any) -> Declared:
@@ -92,8 +94,47 @@ def named(x: Any, labels: Any) -> Declared:
     return dataclasses.replace(declared(x), labels=list(labels))
 
 
+def per(column: Any, init: Any = 0.0) -> Declared:
+    """One labelled entry for each term of a matrix from `jx.design`, or for each level of a column.
+
+    A column with levels reaches the model as codes from 0, in sorted order or that of its categories.
+    `init` is one number, or an array with the entries on its first axis.
+
+    >>> import jaxest as jx
+    >>> data = {"y": [1, 2, 3, 6], "school": ["b", "b", "a", "a"]}
+    >>> fit = jx.nls(lambda p, row: p["mean"][row["school"]], {"mean": jx.per("school")}, data, response="y")
+    >>> fit.names, fit.flat.round(6)
+    (['mean[a]', 'mean[b]'], array([4.5, 1.5]))
+    """
+    if not isinstance(column, str):
+        raise TypeError(f"jx.per takes the name of a column, not {type(column).__name__}.")
+    return dataclasses.replace(declared(init), per=column)
+
+
+def with_entries(given: Declared, labels: list[Any]) -> Declared:
+    """A `jx.per` leaf, once the data have said what its entries are."""
+    shape, value = np.shape(given.value), given.value
+    if shape[:1] not in ((), (len(labels),)):
+        raise ValueError(
+            f"jx.per({given.per!r}) has {len(labels)} entries, but its init has shape {shape}. Give one "
+            "number, or an array with the entries on its first axis."
+        )
+    if given.labels is not None:
+        if list(map(str, given.labels)) != list(map(str, labels)):
+            raise ValueError(
+                f"jx.per({given.per!r}) has the labels {labels}, not {given.labels}. Match them."
+            )
+        return given
+    value = value if shape else value + np.zeros(len(labels))
+    return dataclasses.replace(
+        given, value=value, labels=[labels, *[None] * len(shape[1:])] if shape[1:] else labels
+    )
+
+
 def _aligned(values: Any, inner: Declared) -> Array:
     """A series is matched to labelled entries by label."""
+    if nw.dependencies.is_pandas_series(values) and inner.per is not None:
+        raise TypeError("A series cannot be matched to jx.per before the data are read. Pass an array.")
     if not nw.dependencies.is_pandas_series(values) or inner.labels is None:
         return np.asarray(values)
     if sorted(map(str, values.index)) != sorted(map(str, inner.labels)):

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ class Leaf:
 
     path: str
     shape: tuple[int, ...]
-    axis_labels: tuple[tuple[str, ...] | None, ...] | None = None
+    axis_labels: tuple[tuple[Any, ...] | None, ...] | None = None
     symmetric: bool = False
     fixed: tuple[bool, ...] | None = None
     """For each listed entry, whether it is fixed. None if none is."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,10 +10,10 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, namespace
 from jaxest._inputs.charts import Box, Chart, Ordered, PartlyFixedMatrix, PositiveDefinite, Simplex
-from jaxest._inputs.declarations import Declared, declared
+from jaxest._inputs.declarations import Declared, declared, with_entries
 from jaxest._inputs.layout import Layout, Leaf, split
 from jaxest._inputs.trees import flatten
-from jaxest._inputs.wording import quoted
+from jaxest._inputs.wording import quoted, suggestion
 
 _RULES = {
     "simplex": "entries above 0 that sum to 1 along the last axis",
@@ -30,6 +31,7 @@ class Parameters:
     high: Array
     charts: tuple[tuple[Chart, int], ...]
     """Each chart with the number of free entries that it covers, in flat order."""
+    declarations: tuple[Declared, ...]
 
     @property
     def is_box(self) -> bool:
@@ -56,9 +58,12 @@ class Parameters:
 
     def flat_of(self, values: PyTree, title: str) -> Array:
         """The free entries of other values for the same parameters, declared or not."""
-        given = {path: declared(item).value for path, item in flatten(values)[1]}
+        items = {path: declared(item) for path, item in flatten(values)[1]}
+        given = {path: item.value for path, item in items.items()}
         parts = []
         for leaf in self.layout.leaves:
+            if leaf.path in items and items[leaf.path].per is not None:
+                given[leaf.path] = given[leaf.path] + np.zeros(leaf.shape)
             if leaf.path not in given or np.shape(given[leaf.path]) != leaf.shape:
                 raise ValueError(
                     f"{title} must be shaped like init, but lacks `{leaf.path}` of shape {leaf.shape}."
@@ -66,6 +71,26 @@ class Parameters:
             listed = leaf.listed_entries(namespace(given).asarray(given[leaf.path], float))
             parts.append(listed[~np.array(leaf.fixed)] if leaf.fixed else listed)
         return namespace(parts).concatenate(parts)
+
+    def holding(self, flat: Array, fix: Mapping[str, Any]) -> PyTree:
+        """An init with the same declarations, that starts at `flat` and holds the labels in `fix`."""
+        names = self.layout.names
+        for name in fix.keys() - set(names):
+            raise ValueError(f"fix= names {name!r}, which is not a free parameter. {suggestion(name, names)}")
+        held = np.array([name in fix for name in names])
+        values = namespace(flat, fix).stack([fix.get(name, value) for name, value in zip(names, flat)])
+        leaves = []
+        for given, (_, value), (_, mask) in zip(
+            self.declarations, flatten(self.layout.tree(values))[1], flatten(self.layout.spread(held))[1]
+        ):
+            fixed = (mask != 0) | given.fixed
+            if given.form == "simplex":  # the free entries share what the fixed ones leave
+                taken, rest = ((value * part).sum(-1, keepdims=True) for part in (fixed, ~fixed))
+                value = namespace(value).where(fixed, value, value * (1 - taken) / rest)
+            elif given.form == "ordered" and np.any(mask) and not is_traced(value):
+                value = np.vectorize(_in_order, signature="(n),(n)->(n)")(value, fixed)
+            leaves.append(dataclasses.replace(given, value=value, fixed=fixed, per=None))
+        return self.layout.structure.build(iter(leaves))
 
     def entries(self, x: Array) -> Array:
         return jnp.concatenate([chart.entries(piece) for chart, piece in self._by_chart(x)])
@@ -81,10 +106,27 @@ class Parameters:
         return list(zip(charts, split(x, [len(chart.box()[0]) for chart in charts])))
 
 
-def read_parameters(init: PyTree, *, as_start: bool) -> Parameters:
+def _in_order(values: Array, fixed: Array) -> Array:
+    """If the fixed entries have broken the order, spaces the free ones evenly between and around them."""
+    if (np.diff(values) > 0).all():
+        return values
+    order, held = np.arange(len(values)), np.flatnonzero(fixed)
+    beyond = order - order.clip(held[0], held[-1])
+    return np.interp(order, held, values[held]) + beyond * np.ptp(values) / len(values)
+
+
+def _no_data(column: str) -> list[Any]:
+    raise ValueError(f"jx.per({column!r}) needs data to give it entries. Use jx.named here.")
+
+
+def read_parameters(
+    init: PyTree, *, as_start: bool, entries_of: Callable[[str], list[Any]] = _no_data
+) -> Parameters:
     """A start must be strictly inside its constraints. Other values may be on an edge."""
     structure, items = flatten(init)
-    parts = [_Part(path, declared(item), as_start) for path, item in items]
+    given = [declared(item) for _, item in items]
+    given = [item if item.per is None else with_entries(item, entries_of(item.per)) for item in given]
+    parts = [_Part(path, item, as_start) for (path, _), item in zip(items, given)]
     if not any(part.leaf.free for part in parts):
         raise ValueError("There are no free parameters. Give init a value that is not inside jx.fixed.")
     xp = namespace([part.listed for part in parts])
@@ -99,6 +141,7 @@ def read_parameters(init: PyTree, *, as_start: bool) -> Parameters:
         np.concatenate([part.low[part.free] for part in parts]),
         np.concatenate([part.high[part.free] for part in parts]),
         tuple(chart for part in parts for chart in part.charts),
+        tuple(given),
     )
 
 

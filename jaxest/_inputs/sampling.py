@@ -1,4 +1,4 @@
-"""How the rows came about: which were kept, their weights and their clusters."""
+"""How the rows came about: which were kept, their weights, groups, strata and clusters."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace
 from jaxest._inputs.columns import Column
+from jaxest._inputs.groups import Groups
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_choice, rows_phrase
 
@@ -42,7 +43,20 @@ class Clusters:
         """Sums the rows of an n by k array within groups."""
         if is_traced(values, self.codes):
             return jax.ops.segment_sum(values, self.codes, self.size)
-        return np.stack([np.bincount(self.codes, column, self.size) for column in values.T], axis=1)
+        if values.shape[1] == 1 or values.size < 20_000:
+            return np.stack([np.bincount(self.codes, column, self.size) for column in values.T], axis=1)
+        from scipy.sparse import csc_array
+
+        n = len(values)
+        return csc_array((np.ones(n), self.codes, np.arange(n + 1)), (self.size, n)) @ values
+
+    def add_rows(self, totals: Array, rows: Array, values: Array) -> Array:
+        """Adds the values of some rows to their groups' totals, in place if nothing is traced."""
+        if is_traced(totals, values, self.codes):
+            return jnp.asarray(totals).at[self.codes[rows]].add(values)
+        present, codes = np.unique(self.codes[rows], return_inverse=True)
+        totals[present] += Clusters(codes, len(present), self.name).sums(values)
+        return totals
 
     def count(self, weights: Array) -> Array:
         return (self.sums(weights[:, None]) > 0).sum()
@@ -59,6 +73,9 @@ class Sampling:
     supplied: int = dataclasses.field(metadata={"static": True})
     weighting: str | None = dataclasses.field(metadata={"static": True})
     """ "freq", "prob" or None."""
+    groups: Groups | None = None
+    """If the units are groups, `weights` and `kept` are those of each group's first row."""
+    strata: Clusters | None = None
 
     @property
     def copies(self) -> Array:
@@ -69,28 +86,103 @@ class Sampling:
     def nobs(self) -> Array:
         return self.copies.sum(-1)
 
+    @property
+    def width(self) -> int | None:
+        """To which the groups are padded."""
+        return None if self.groups is None else self.groups.mask.shape[1]
+
+    @property
+    def rows(self) -> Array | None:
+        """Where all the rows in use stand in the user's data, unless they are all of them."""
+        return self.kept if self.groups is None else self.groups.members[self.groups.by_row()]
+
     def positions(self, rows: Array) -> Array:
         """Where kept rows stand in the user's data."""
-        return rows if self.kept is None else self.kept[rows]
+        return rows if self.kept is None else namespace(rows, self.kept).asarray(self.kept)[rows]
+
+    def has_units_of(self, other: "Sampling") -> bool:
+        """Whether the two have the same units at the same weights, as far as is known."""
+        if len(self.weights) != len(other.weights) or is_traced(self, other):
+            return len(self.weights) == len(other.weights)
+        same_rows = self.supplied != other.supplied or np.array_equal(self.kept, other.kept)  # type: ignore[arg-type]
+        return same_rows and np.allclose(self.weights, other.weights, rtol=1e-12, atol=0)
 
     def select(self, values: Array) -> Array:
-        return values if self.kept is None else values[self.kept]
+        return values if self.kept is None else namespace(values, self.kept).asarray(values)[self.kept]
 
-    def clustered_by(self, table: Table | None, columns: Sequence[Any]) -> "Sampling":
+    def gather(self, values: Array) -> Array:
+        """A column as the model reads it: by kept row, or by group and place in the group."""
+        if self.groups is None:
+            return self.select(values)
+        return namespace(values, self.groups).asarray(values)[self.groups.members]
+
+    def centred(self, scores: Array) -> Array:
+        """Less their mean in each stratum, since the strata's sizes are fixed."""
+        if self.strata is None or self.clusters:
+            return scores
+        totals = self.strata.sums(scores * self.weights[:, None])
+        return self.less(scores, (totals / self.strata.sums(self.copies[:, None]))[self.strata.codes])
+
+    def less(self, scores: Array, means: Array) -> Array:
+        """Takes `means` from each observation's contribution, which a sampling weight multiplies."""
+        xp, present = namespace(means), self.weights[:, None] > 0
+        scale = xp.where(present, self.weights[:, None], 1.0) if self.weighting == "prob" else 1.0
+        return xp.where(present, scores - means / scale, 0.0)
+
+    def grouped_by(self, column: Column, width: int) -> "Sampling":
+        """Makes each group of kept rows one unit."""
+        codes = self.clustered_by(None, [column], "group=").clusters[0].codes
+        groups = Groups.of(codes, width)
+        xp = namespace(self.weights, groups)
+        if not is_traced(self.weights, groups):
+            groups.require_constant(self.weights, "The weights", self.positions)
+        sizes = groups.mask.sum(1)
+        weights = (xp.asarray(self.weights)[groups.members] * groups.mask).sum(1) / xp.maximum(sizes, 1)
+        weighting = self.weighting or ("freq" if is_traced(groups) else None)
+        groups = Groups(self.positions(groups.members), groups.mask)
+        return Sampling(
+            normalised(weights, weighting), (), groups.members[:, 0], self.supplied, weighting, groups
+        )
+
+    def clustered_by(
+        self, table: Table | None, columns: Sequence[Any], option: str = "cluster="
+    ) -> "Sampling":
         clusters = []
-        for column in (option_column(table, given, "cluster=", self.supplied) for given in columns):
+        for column in (option_column(table, given, option, self.supplied) for given in columns):
+            if self.groups is not None and not is_traced(self.groups) and not column.traced:
+                self.groups.require_constant(
+                    Clusters.of(column.labels, "").codes, f"The labels in {column.title}"
+                )
             grouping = Clusters.of(self.select(column.labels), str(column.name))
             if not column.traced:
                 absent = grouping.codes < 0
                 if (counted := absent if is_traced(self.weights) else absent & (self.weights > 0)).any():
                     raise ValueError(
-                        f"Cluster labels are missing in {column.title}, "
+                        f"{option[:-1].capitalize()} labels are missing in {column.title}, "
                         f"{rows_phrase(self.positions(np.flatnonzero(counted)))}. "
-                        'Fill them in, or fit with these clusters and missing="drop".'
+                        'Fill them in, or fit with these labels and missing="drop".'
                     )
                 grouping = dataclasses.replace(grouping, codes=np.maximum(grouping.codes, 0))
             clusters.append(grouping)
         return dataclasses.replace(self, clusters=tuple(clusters))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where one estimate's units stand among those that several share. By default they are the same."""
+
+    rows: Array | None = None
+    scale: Array | None = None
+    """Each unit's own weight over its shared one."""
+
+    def spread(self, shared: Array, of_own: Callable[[Array], Array]) -> Array:
+        """Weighted values for some of the shared units, from a function of the estimate's own."""
+        if self.rows is None or self.scale is None:
+            return of_own(shared)
+        counted = np.flatnonzero(self.scale)
+        own = counted[np.minimum(np.searchsorted(self.rows[counted], shared), len(counted) - 1)]
+        return (of_own(own).T * (self.scale[own] * (self.rows[own] == shared))).T
 
 
 def read_sampling(
@@ -101,14 +193,15 @@ def read_sampling(
     prob_weights: Any,
     cluster: Sequence[Any],
     missing: str | Mapping[Any, str],
+    dropped: Array = False,
 ) -> Sampling:
-    """Applies the policy for missing values to the used columns, the weights and the cluster labels."""
+    """Applies the policy for missing values to the used columns, the weights and the labels in `cluster`."""
     if freq_weights is not None and prob_weights is not None:
         raise ValueError(
             "Pass freq_weights= (counts of identical rows) or prob_weights= (sampling), not both."
         )
     n = table.count_rows(used)
-    policy = _policy(table, missing)
+    policy = missing_policy(table, missing)
     weighting = "freq" if freq_weights is not None else "prob" if prob_weights is not None else None
     weights: Array = np.ones(n)
     gaps = []
@@ -122,13 +215,17 @@ def read_sampling(
         if policy(column) == "drop" and not column.traced:
             gaps.append((column, Clusters.of(column.labels, "").codes < 0, "drop"))
 
-    dropped: Array = np.zeros(n, bool)
+    dropped = dropped | np.zeros(n, bool)
     for _, absent, action in gaps:
         if action == "drop":
             dropped = dropped | absent
     for column, absent, action in gaps:
-        if action == "raise" and not is_traced(absent, dropped):
-            _refuse_missing(column, absent & ~dropped & (True if is_traced(weights) else weights != 0))
+        if action != "raise" or is_traced(absent, dropped):
+            continue
+        if not is_traced(weights):
+            refuse_missing(column, absent & ~dropped & (weights != 0))
+        elif absent.any():  # the weights are not known yet, so a gap that counts fails the fit
+            weights = jnp.where(absent & (weights != 0), np.nan, weights)
 
     kept = None
     if is_traced(dropped):  # shapes are fixed under a transformation
@@ -139,12 +236,14 @@ def read_sampling(
     if not is_traced(weights) and not (weights > 0).any():
         cause = "every row has a missing value" if dropped.all() else "every weight is zero"
         raise ValueError(f"No rows are left to fit: {cause}.")
-    if weighting == "prob":
-        weights = weights * ((weights > 0).sum() / weights.sum())
-    return Sampling(weights, (), kept, n, weighting).clustered_by(table, cluster)
+    return Sampling(normalised(weights, weighting), (), kept, n, weighting)
 
 
-def _policy(table: Table, missing: str | Mapping[Any, str]) -> Callable[[Column], Any]:
+def normalised(weights: Array, weighting: str | None) -> Array:
+    return weights * ((weights > 0).sum() / weights.sum()) if weighting == "prob" else weights
+
+
+def missing_policy(table: Table, missing: str | Mapping[Any, str]) -> Callable[[Column], Any]:
     if not isinstance(missing, Mapping):
         check_choice("missing", missing, _POLICIES)
         return lambda column: missing
@@ -167,7 +266,7 @@ def _checked_weights(column: Column) -> Array:
     return weights.copy()
 
 
-def _refuse_missing(column: Column, absent: Array) -> None:
+def refuse_missing(column: Column, absent: Array) -> None:
     if absent.any():
         raise ValueError(
             f"Values are missing (NaN or null) in {column.title}, {rows_phrase(np.flatnonzero(absent))}. "

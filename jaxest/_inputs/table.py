@@ -1,5 +1,6 @@
 """The user's data as named columns, whatever held them."""
 
+import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,22 +10,29 @@ import narwhals as nw
 import numpy as np
 
 from jaxest._arrays import Array, PyTree
+from jaxest._inputs.coding import Coding, Design
 from jaxest._inputs.columns import Column
 from jaxest._inputs.trees import Structure, flatten
 from jaxest._inputs.wording import suggestion
 
 
 class Table:
-    """Columns and the shape in which the model receives them. Nothing is converted until it is read."""
+    """Columns and the shape in which the model receives them. Nothing is converted until it is read.
+
+    `raw` holds the user's own columns by name. In `columns`, those with levels have become codes.
+    """
 
     def __init__(self, data: Any) -> None:
         self.index = _pandas_index(data)
+        self.coding = Coding(data.matrices if isinstance(data, Design) else {})
+        self._frame: Any = None
         frame = nw.from_native(data, pass_through=True)
         if isinstance(frame, nw.LazyFrame):
             frame = frame.collect()
         if isinstance(frame, nw.DataFrame):
             # The copy shares the columns, but does not follow a later sort or assignment in place.
             frame = frame.clone() if self.index is None else nw.from_native(data.copy(deep=False))
+            self._frame = frame
             self.structure = Structure(tuple(frame.columns), (Structure(),) * len(frame.columns))
             self.columns = [Column(series.name, series) for series in frame.iter_columns()]
         else:
@@ -48,16 +56,54 @@ class Table:
             raise ValueError(
                 "The data have no rows and no columns. Pass a frame, a dict of arrays or an array."
             )
+        self.raw = {column.name: column for column in self.columns}
 
     def _shared_index(self) -> Any:
         indexed = [column for column in self.columns if _pandas_index(column.source) is not None]
         for column in indexed[1:]:
-            _check_order(indexed[0].source.index, column.source.index, column.title)
+            check_order(indexed[0].source.index, column.source.index, column.title)
         return indexed[0].source.index if indexed else None
 
     @property
     def is_one_array(self) -> bool:
         return self.structure.node is None
+
+    @property
+    def is_flat_mapping(self) -> bool:
+        return isinstance(self.structure.node, tuple) and all(c.node is None for c in self.structure.children)
+
+    def with_columns(self, columns: Mapping[Any, Column]) -> "Table":
+        """A table in which these raw columns are replaced or added."""
+        table = copy.copy(self)
+        table.raw = self.raw | dict(columns)
+        table.columns = list((table.raw | self.coding.codes(table.raw)).values())
+        if added := [name for name in columns if name not in self.raw]:
+            if not isinstance(self.structure.node, tuple):
+                raise ValueError(f"The column {added[0]!r} can be added only to a frame or a dict. Pass one.")
+            children = (*self.structure.children, *[Structure()] * len(added))
+            table.structure = Structure((*self.structure.node, *added), children)
+        return table
+
+    def coded(self, coding: Coding, *, rebuild: bool) -> "Table":
+        """A table under another coding. With `rebuild`, its matrices are made again from the raw columns."""
+        table = copy.copy(self)
+        table.coding = coding
+        return table.with_columns(coding.rebuilt(self.raw) if rebuild else {})
+
+    def natives(self) -> dict[Any, Any]:
+        return {name: nw.to_native(column.source, pass_through=True) for name, column in self.raw.items()}
+
+    def as_data(self, name: Any, values: Array) -> Any:
+        """Data of the kind that the user passed, in which one column holds `values`."""
+        if self._frame is not None and self.index is not None:
+            frame = self._frame.to_native().copy()
+            frame[name] = values if values.ndim == 1 else list(values)
+            return frame
+        if self._frame is not None:
+            series = nw.new_series(name, values, backend=self._frame.implementation)
+            return self._frame.with_columns(series).to_native()
+        data = self.structure.build(iter((self.natives() | {name: values}).values()))
+        return Design(data, self.coding.matrices) if self.coding.matrices else data
 
     def position(self, name: Any, option: str) -> int:
         names = [column.name for column in self.columns]
@@ -86,19 +132,23 @@ class Table:
         return _opened(self.structure.build(iter(cells), Row))
 
 
-def option_column(table: Table | None, given: Any, option: str, n: int) -> Column:
+def option_column(table: Table | None, given: Any, option: str, n: int | None) -> Column:
     """The column that an option such as `freq_weights=` names or holds."""
-    if not isinstance(given, str):
+    if isinstance(given, Column):
+        column = given
+    elif not isinstance(given, str):
         column = Column(getattr(given, "name", None) or option.rstrip("="), given)
-        _check_order(table and table.index, _pandas_index(given), option)
+        check_order(table and table.index, _pandas_index(given), option)
     elif table is None:
         raise ValueError(
             f"A fit to traced data keeps only the columns that it used. Pass {option} as an array."
         )
     else:
-        column = table.columns[table.position(given, option)]
-    if column.shape != (n,):
-        raise ValueError(f"{option} needs one value for each of the {n} rows, but has shape {column.shape}.")
+        table.position(given, option)
+        column = table.raw[given]
+    if len(column.shape) != 1 or n not in (None, column.shape[0]):
+        rows = "row" if n is None else f"of the {n} rows"
+        raise ValueError(f"{option} needs one value for each {rows}, but has shape {column.shape}.")
     return column
 
 
@@ -185,7 +235,7 @@ def _pandas_index(data: Any) -> Any:
     return data.index if is_pandas else None
 
 
-def _check_order(index: Any, other: Any, title: str) -> None:
+def check_order(index: Any, other: Any, title: str) -> None:
     """Rows are matched by position, which is wrong for a series that pandas would have reordered."""
     if index is None or other is None or len(index) != len(other) or index.equals(other):
         return

@@ -1,1 +1,1 @@
-"""Plain tables as text and as HTML. Nothing here computes a statistic."""
+"""Plain tables as text, HTML, LaTeX and plots. Nothing here computes a statistic."""

@@ -66,7 +66,17 @@ class FastRefits:
         return dataclasses.replace(refits, third=jax.device_put(third), roughness=jax.device_put(roughness))
 
     def derivatives_at(self, z: Array | None, weights: Array) -> tuple[Array, ...]:
-        return tuple(part / self.unit for part in self.derivatives(z, weights))
+        parts, problem = self.derivatives(z, weights), self.derivatives.problem
+        if problem.extra is not None:
+            points = jnp.zeros((len(weights), self.factor.shape[1])) if z is None else z
+            parts = jax.tree.map(jnp.add, parts, jax.vmap(self._extra, out_axes=-1)(points))
+        return tuple(part / self.unit for part in parts)
+
+    def _extra(self, z: Array) -> tuple[Array, Array, Array]:
+        def extra(z: Array) -> Array:
+            return self.derivatives.problem.added(self.flat + self.factor @ z)
+
+        return *jax.value_and_grad(extra)(z), jax.hessian(extra)(z)
 
     def __call__(self, weights: Array, count: int) -> tuple[Array, Array]:
         """For the first `count` of a chunk of weights: refits or else starts, and which are refits."""
@@ -191,7 +201,7 @@ def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progres
     drift = norm((hessian - jnp.eye(len(step))[..., None]).reshape(-1, len(value)), 0)
     bend = jnp.maximum(refits.roughness, drift / jnp.maximum(norm(old.z, 1), 1))
     error = length**2 * bend * jnp.maximum(softness, 1)
-    if refits.derivatives.problem.model.program.may_have_kinks:  # the step could cross one
+    if refits.derivatives.problem.may_have_kinks:  # the step could cross one
         error = jnp.maximum(error, length)
 
     descended = (value <= old.lowest + 1e-6 + 1e-11 * abs(value)) & definite & jnp.isfinite(value + length)

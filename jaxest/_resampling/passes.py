@@ -48,8 +48,8 @@ class PlainPass:
                 gradient = functools.partial(
                     problem.gradient, columns=columns, weights=weights, present=present
                 )
-                (slope, terms), (bends, _) = along(gradient, flat, self.factor)
-                return (weights * terms).sum(), slope @ self.factor, bends @ self.factor
+                (slope, value, _), (bends, *_) = along(gradient, flat, self.factor)
+                return value, slope @ self.factor, bends @ self.factor
 
             flat = self.flat if z is None else self.flat + z @ self.factor.T
             return jax.vmap(one, (None if z is None else 0, 0), -1)(flat, weights)
@@ -165,10 +165,7 @@ def _linearise_taps(problem: Problem, flat: Array, taps: Taps) -> tuple[list[Arr
     """The taps at the estimate, their slopes in the parameters, and each row's derivatives in them."""
 
     def one(row: Columns) -> tuple[list[Array], list[Array]]:
-        def values(flat: Array) -> list[Array]:
-            return taps.values(problem.model, flat, row)
-
-        return values(flat), [jax.grad(lambda x, a=a: values(x)[a])(flat) for a in range(len(taps.shared))]
+        return taps.values(problem.model, flat, row), taps.slopes(problem.model, flat, row)
 
     n, present = len(problem.weights), problem.weights != 0
     centres, slopes = jax.vmap(one, out_axes=(taps.axes, taps.axes), axis_size=n)(problem.columns)

@@ -1,6 +1,7 @@
 """Refits under many sets of weights, in bounded memory and on all cores."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxest._arrays import Array, map_rows, namespace, to_host
+from jaxest._arrays import Array, PyTree, map_rows, namespace, to_host
 from jaxest._resampling.fast_refits import FastRefits
 from jaxest._resampling.schemes import Pairs, draw_weights
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
 from jaxest._solving.solve import solve
-from jaxest._solving.verdict import CONVERGED
+from jaxest._solving.verdict import CONVERGED, Solution
 from jaxest._tracing.blocks import on_cpu
 from jaxest._tracing.scope import float64
 
-Progress = Callable[[int], object]
+Progress = Callable[[float], object]
 """Is told how many more replicates have finished."""
 
 _MOST_THREADS = 16
@@ -71,10 +72,12 @@ def full_refits(
 
 
 def _refit(problem: Problem, limits: Limits, weights: Array, start: Array) -> Refits:
+    return as_replicate(solve(problem.reweighted(weights.astype(float)), start, limits))
+
+
+def as_replicate(found: Solution) -> Refits:
     """Infinite where a parameter runs off in a definite direction, and NaN where it is undetermined."""
-    weights = weights.astype(float)
-    found = solve(dataclasses.replace(problem, weights=weights, total_weight=weights.sum()), start, limits)
-    xp, failed = namespace(start), (found.status != CONVERGED) & found.undetermined
+    xp, failed = namespace(found), (found.status != CONVERGED) & found.undetermined
     ends = xp.where(found.signs != 0, found.signs * np.inf, np.nan)
     return Refits(xp.where(failed, ends, found.flat), found.status)
 
@@ -92,6 +95,32 @@ def _refit_batch(problem: Problem, limits: Limits, weights: Array, starts: Array
 
     blank = Refits(jnp.zeros((len(weights), len(problem.flat(starts[0])))), jnp.zeros(len(weights), int))
     return lax.fori_loop(0, count, fill, blank)
+
+
+def mapped_refits(
+    fn: Callable[..., Refits], shared: PyTree, each: PyTree, scheme: Pairs, count: int, advance: Progress
+) -> Refits:
+    """`fn(shared, weights, own)` for each replicate, where `own` is its row of `each`."""
+    n = scheme.size if scheme.groups is None else len(scheme.groups)
+    size = int(np.clip(2**21 // n, 1, 64) if on_cpu() else np.clip(2**24 // n, 1, 1024))
+    shared, scheme = jax.device_put((shared, scheme))
+
+    def run(first: int) -> Refits:
+        picks, wanted = np.minimum(np.arange(first, first + size), count - 1), min(size, count - first)
+        own = jax.tree.map(lambda rows: rows[picks], each)
+        found = to_host(_mapped(fn, shared, draw_weights(scheme, picks), own))
+        advance(wanted)
+        return Refits(*(part[:wanted] for part in found))
+
+    return Refits(*_on_all_cores(run, range(0, count, size)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mapped(fn: Callable[..., Refits], shared: PyTree, weights: Array, each: PyTree) -> Refits:
+    def one(own: tuple[Array, PyTree]) -> Refits:
+        return fn(shared, own[0].astype(float), own[1])
+
+    return lax.map(one, (weights, each)) if on_cpu() else jax.vmap(one)((weights, each))
 
 
 def _on_all_cores(fn: Callable[[int], tuple[Array, Array]], firsts: range) -> tuple[Array, Array]:

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, to_host
-from jaxest._inputs.sampling import Sampling
+from jaxest._arrays import Array, PyTree
+from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.wording import check_choice, check_count, check_level, listing
+from jaxest._modelling.functions import on_each
+from jaxest._report import plots
 from jaxest._report.report import Report
 from jaxest._resampling import intervals
 from jaxest._resampling.refits import Refits
 from jaxest._resampling.schemes import Pairs, draw_weights
 from jaxest._results.descriptions import marked
-from jaxest._results.functions import on_each
 from jaxest._results.result import Result, in_error_units, summary_frame
 from jaxest._solving.verdict import CONVERGED, STATUSES
 from jaxest._tracing.scope import float64
@@ -86,7 +87,8 @@ class Bootstrap(Result):
         check_count("i", i, least=0)
         if i >= len(self.replicates):
             raise ValueError(f"There is no replicate {i}: they run from 0 to {len(self.replicates) - 1}.")
-        return np.array(draw_weights(self._scheme, np.array([i])), float)[0]
+        weights, groups = np.array(draw_weights(self._scheme, np.array([i])), float)[0], self._sampling.groups
+        return weights if groups is None else weights[groups.by_row()[0]]
 
     @float64
     def conf_int(self, level: float = 0.95, method: str = "bca") -> Array:
@@ -100,9 +102,13 @@ class Bootstrap(Result):
     @float64
     def delta(self, fn: Callable[[PyTree], PyTree]) -> "Bootstrap":
         """The bootstrap of `fn(params)`, applied to each replicate. It need not be smooth."""
-        estimate = self._estimate._mapped(fn, None, smooth=False)
-        mapped = np.asarray(on_each(estimate._state.maps[-1], self.replicates))
-        return Bootstrap(estimate, self._refits._replace(flat=mapped), self._scheme, self._sampling)
+        from jaxest._results.estimate import Estimate
+
+        state = self._estimate._mapped(fn, None, smooth=False)
+        mapped = np.asarray(on_each(state.maps[-1], self.replicates))
+        return Bootstrap(
+            Estimate._of(state), self._refits._replace(flat=mapped), self._scheme, self._sampling
+        )
 
     @float64
     def summary(self, level: float = 0.95, *, method: str = "bca") -> "pd.DataFrame":
@@ -110,6 +116,11 @@ class Bootstrap(Result):
         low, high = self.conf_int(level, method).T
         table = {"estimate": self.flat, "std_error": self._moments[1], "conf_low": low, "conf_high": high}
         return summary_frame(self.names, table)
+
+    def plot(self, level: float = 0.95, *, method: str = "bca", ax: Any = None) -> Any:
+        """Draws each estimate with its interval, and returns Matplotlib's axes."""
+        limits, caption = self.conf_int(level, method), f"estimate and {100 * level:g}% bootstrap interval"
+        return plots.coefficients(ax, self.names, self.flat, limits, self._estimate._nulls(None), caption)
 
     @functools.cached_property
     @float64
@@ -119,14 +130,21 @@ class Bootstrap(Result):
     @functools.cached_property
     def _accelerations(self) -> Array:
         linear, sampling = self._estimate._linear, self._sampling
-        influence, copies = self._estimate._require_origin("BCa").scores() @ linear.factor.T, sampling.copies
-        if sampling.clusters:
-            (grouping,) = sampling.clusters
-            influence = grouping.sums(influence * sampling.weights[:, None])
-            copies = (grouping.sums(copies[:, None])[:, 0] > 0).astype(float)
+        scores, copies = (
+            sampling.centred(self._estimate._require_origin("BCa").evidence().scores),
+            sampling.copies,
+        )
+        groupings = sampling.clusters
+        if self._scheme.run > 1:
+            groupings = (Clusters.of(np.arange(len(copies)) // self._scheme.run, ""),)
+        if groupings:
+            scores = groupings[0].sums(scores * sampling.weights[:, None])
+            copies = (groupings[0].sums(copies[:, None])[:, 0] > 0).astype(float)
         elif sampling.weighting == "prob":
-            influence = influence * sampling.weights[:, None]
-        return np.where(linear.barred, np.nan, intervals.acceleration(influence, copies))
+            scores = scores * sampling.weights[:, None]
+        pieces = np.array_split(linear.factor, -(-len(linear.factor) * len(scores) // 2**24))
+        found = [intervals.acceleration(scores @ piece.T, copies) for piece in pieces if len(piece)]
+        return np.where(linear.barred, np.nan, np.concatenate(found))
 
     def _limits(self, level: float, method: str) -> tuple[Array, Array]:
         check_level(level)
@@ -143,18 +161,32 @@ class Bootstrap(Result):
         figures = {"estimate": self.flat, "bias": mean - self.flat, "std. error": se}
         figures |= {"2.5%": limits[:, 0], "97.5%": limits[:, 1]}
         clusters = self._sampling.clusters
-        units = f"clusters of {clusters[0].name}" if clusters else "observations"
+        units = (
+            f"clusters of {clusters[0].name}"
+            if clusters
+            else "groups"
+            if self._sampling.groups
+            else "observations"
+        )
+        manner = "with replacement" if self._scheme.run == 1 else f"in circular blocks of {self._scheme.run}"
+        manner += ", part by part" * (self._sampling.strata is not None and not clusters)
         failures = listing([f"{count:,} {cause}" for cause, count in self.failures.items()])
         facts = [
             (
                 "Replicates",
-                f"{len(self.replicates):,}, each drawing {self._scheme.units:,} {units} with replacement",
+                f"{len(self.replicates):,}, each drawing {self._scheme.units:,} {units} {manner}",
             ),
             ("Failed", failures or "none"),
             ("Intervals", "bias-corrected and accelerated (BCa)"),
         ]
         columns = {heading: in_error_units(values, se) for heading, values in figures.items()}
-        return Report("Pairs bootstrap", facts, names, dict(columns), self._notes(plain))
+        return Report(
+            f"{'Pairs' if self._scheme.run == 1 else 'Block'} bootstrap",
+            facts,
+            names,
+            dict(columns),
+            self._notes(plain),
+        )
 
     def _notes(self, plain: Array) -> list[str]:
         notes, finite = [], np.isfinite(self.replicates).sum(0)
@@ -165,7 +197,7 @@ class Bootstrap(Result):
             )
         if plain.any():
             notes.append(f"Percentile interval, since BCa is not defined: {marked(self.names, plain)}.")
-        if to_host(self._estimate._require_origin("A bootstrap").on_bound).any():
+        if np.any(self._estimate._require_origin("A bootstrap").source.on_bound):
             notes.append("The estimate is on a bound, where the bootstrap is unreliable.")
         if len(self.replicates) < 39:
             notes.append("There are too few replicates for 95% limits, which are the extreme replicates.")

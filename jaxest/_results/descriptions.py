@@ -4,57 +4,78 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxest._arrays import Array, to_host
+from jaxest._arrays import Array
+from jaxest._inference.covariances import trusts_the_model
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.wording import listing
 from jaxest._report import report
 from jaxest._report.report import Report
-from jaxest._results.origin import Origin
 from jaxest._results.result import in_error_units
+from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED, STATUSES
+from jaxest._sources.least_squares import LeastSquares
+from jaxest._sources.moments import Moments
+from jaxest._sources.optimum import Optimum
+from jaxest._sources.origin import Origin
+
+_FAR_APART = 1.5
+_LEAST_TO_COMPARE = 20
 
 
-def estimate_report(
-    names: Sequence[str],
-    table: dict[str, Array],
-    linear: Linearisation,
-    ranges: Ranges,
-    null: float,
-    origin: Origin | None,
-    *,
-    is_fit: bool,
-) -> Report:
+def estimate_report(state: State, table: dict[str, Array], most: int | None = None) -> Report:
+    """Of the first `most` entries."""
+    linear, origin, names = state.linear, state.origin, state.layout.names
+    table = {name: values[:most] for name, values in table.items()}
     errors = table["std_error"]
     columns: dict[str, Sequence[str]] = {
         "estimate": in_error_units(table["estimate"], errors),
         "std. error": in_error_units(errors, errors),
-        "z" if np.isinf(linear.df) else "t": [report.statistic(value) for value in table["statistic"]],
+        **({"df": [f"{df:.1f}" for df in linear.df[:most]]} if linear.meat.leverages else {}),
+        "z" if np.isinf(linear.df).all() else "t": [report.statistic(value) for value in table["statistic"]],
         "p-value": [report.p_value(value) for value in table["p_value"]],
         "2.5%": in_error_units(table["conf_low"], errors),
         "97.5%": in_error_units(table["conf_high"], errors),
     }
-    reference = "normal" if np.isinf(linear.df) else f"t with {linear.df:g} degrees of freedom"
-    inference = ("Tests", f"Wald, of {null:g}, against the {reference}")
-    notes = _scale_notes(names, ranges, linear.barred)
+    null = f"{np.max(state.null):g}" if np.ptp(state.null) == 0 else "what each scale maps to 0"
+    inference = ("Tests", f"Wald, of {null}, against the {reference(linear)}")
+    title, facts, notes = state.title or "", [], _scale_notes(names, state.ranges, linear.barred)
+    if len(errors) < len(names):
+        notes.append(f"These are the first {len(errors)} of {len(names):,}; .summary() has them all.")
     if origin is None:
-        return Report("Estimate", [("Errors", "from the covariance given"), inference], names, columns, notes)
+        return Report(title, [("Errors", state.errors), inference], names[:most], columns, notes)
 
-    facts = [("Observations", observations(to_host(origin.sampling)))]
-    if is_fit:
-        title = "Maximum likelihood fit" if origin.problem.is_likelihood else "M-estimate"
-        facts += _objective(origin)
-        notes = [*_edge_notes(names, origin), *notes]
-    else:
-        title = "Function of the estimates, by the delta method"
-        if linear.barred.any():
-            notes.append(f"No Wald error: {marked(names, linear.barred)}, through a parameter that has none.")
-    if (status := int(origin.solution.status)) != CONVERGED:
+    facts.append(("Observations", observations(origin.sampling)))
+    if state.title is None and isinstance(origin.source, Optimum):
+        title = origin.source.title
+        facts += objective(origin.source, origin.sampling)
+        notes = [
+            *_edge_notes(names, origin.source),
+            *_gap_notes(names, origin.source, origin, linear),
+            *notes,
+        ]
+    elif linear.barred.any():
+        notes.append(f"No Wald error: {marked(names, linear.barred)}, through a parameter that has none.")
+    if (status := int(state.code)) != CONVERGED:
         title += f": FAILED ({STATUSES[status]})"
         notes.insert(0, "These values are where the solver stopped. Only those with an error are estimates.")
-    facts += [("Errors", origin.covariance.describe(to_host(origin.sampling))), inference]
-    return Report(title, facts, names, columns, notes)
+    return Report(
+        title, [*facts, ("Errors", errors_made(origin, linear)), inference], names[:most], columns, notes
+    )
+
+
+def reference(linear: Linearisation) -> str:
+    if linear.meat.leverages:
+        return "t with Satterthwaite's degrees of freedom"
+    return "normal" if np.isinf(linear.df) else f"t with {linear.df:g} degrees of freedom"
+
+
+def errors_made(origin: Origin, linear: Linearisation) -> str:
+    if isinstance(origin.source, LeastSquares) and trusts_the_model(origin.covariance):
+        bread = "inv(J'J)" if origin.covariance.needs == "law" else "inverse of the observed information"
+        return f"{bread}, with sigma as given" if origin.source.is_absolute else f"{bread}, times RSS/(n-k)"
+    return origin.covariance.describe(origin.sampling, linear.meat)
 
 
 def marked(names: Sequence[str], mask: Array) -> str:
@@ -62,36 +83,77 @@ def marked(names: Sequence[str], mask: Array) -> str:
 
 
 def observations(sampling: Sampling) -> str:
-    text, rows = report.count(float(sampling.nobs)), len(sampling.weights)
+    text, units = report.count(float(sampling.nobs)), len(sampling.weights)
+    rows = units if sampling.groups is None else int(sampling.groups.mask.sum())
+    if sampling.groups is not None:
+        text += f" groups of {rows:,} rows in all"
+    if sampling.strata is not None:
+        text += f" in {sampling.strata.size} parts"
     if sampling.weighting == "freq":
-        text += f", from {rows:,} rows with frequency weights"
+        text += f", from {units:,} {'rows' if sampling.groups is None else 'groups'} with frequency weights"
     elif sampling.weighting == "prob":
         text += ", with sampling weights"
-    if dropped := sampling.supplied - rows:
+    if (dropped := sampling.supplied - rows) and sampling.strata is None:
         text += f" ({dropped:,} {'row' if dropped == 1 else 'rows'} with missing values dropped)"
+    elif dropped:
+        text += f", from {sampling.supplied:,} rows"
     return text
 
 
-def _objective(origin: Origin) -> list[tuple[str, str]]:
-    if not origin.problem.is_likelihood:
-        return [("Total loss", f"{float(origin.solution.value):.7g}")]
-    if origin.sampling.weighting == "prob":
-        return [("Log-likelihood", f"{origin.loglik:.3f} (pseudo, with the weights scaled to a mean of 1)")]
-    return [("Log-likelihood", f"{origin.loglik:.3f} (AIC {origin.aic:.2f}, BIC {origin.bic:.2f})")]
+def objective(source: Optimum, sampling: Sampling) -> list[tuple[str, str]]:
+    if isinstance(source, Moments):
+        moments = f"{len(source.whitener)}, for {len(source.solution.x)} parameters"
+        if not source.surplus or source.plan.steps == 1:
+            return [("Moments", moments)]
+        statistic, df, p_value, _ = source.j_test
+        return [
+            ("Moments", moments),
+            ("J test", f"{statistic:.2f} on {df} df, p-value {report.p_value(p_value)}"),
+        ]
+    if (figures := source.criteria(sampling)) is None:
+        return [("Total loss", f"{float(source.solution.value):.7g}")]
+    facts = [("Sum of squares", f"{source.rss:.7g}")] if isinstance(source, LeastSquares) else []
+    if sampling.weighting == "prob":
+        beside = "pseudo, with the weights scaled to a mean of 1"
+    else:
+        beside = f"AIC {figures.aic:.2f}, BIC {figures.bic:.2f}"
+    return [*facts, ("Log-likelihood", f"{figures.loglik:.3f} ({beside})")]
 
 
-def _edge_notes(names: Sequence[str], origin: Origin) -> list[str]:
+def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
     notes = []
-    if np.any(to_host(origin.on_bound)):
-        notes.append(f"On a bound, where a Wald error is not valid: {marked(names, origin.on_bound)}.")
-    if np.any(to_host(origin.at_kink)):
+    if source.on_bound.any():
+        notes.append(
+            f"On a bound, where a Wald error is not valid: {marked(names, source.on_bound)}. Use .profile()."
+        )
+    if source.at_kink.any():
         notes.append(
             "At a kink or an edge of the objective, where a Wald error is not valid: "
-            f"{marked(names, origin.at_kink)}. For a kink, use .bootstrap()."
+            f"{marked(names, source.at_kink)}. For a kink, use .bootstrap()."
         )
-    if notes and not np.all(to_host(origin.on_bound) | to_host(origin.at_kink)):
+    if notes and not (source.on_bound | source.at_kink).all():
         notes.append("The other errors treat those as known.")
     return notes
+
+
+def _gap_notes(names: Sequence[str], source: Optimum, origin: Origin, linear: Linearisation) -> list[str]:
+    """Says so if the model's own errors and the sandwich are far apart."""
+    sampling, is_trusted = origin.sampling, trusts_the_model(origin.covariance)
+    if "scale" not in source.offers or sampling.weighting == "prob" or sampling.nobs < _LEAST_TO_COMPARE:
+        return []
+    if is_trusted:
+        outer = source.curvature_at(source.solution.near, source.root)[2]
+        ratios = (((linear.factor @ outer) * linear.factor).sum(1) / linear.variance) ** 0.5
+    else:
+        ratios = (linear.variance / (linear.factor**2).sum(1) / origin.evidence().dispersion) ** 0.5
+    gaps = np.nan_to_num(abs(np.log(ratios)), posinf=1e3)
+    if gaps[worst := gaps.argmax()] < np.log(_FAR_APART):
+        return []
+    advice = 'Check the model, or use cov="HC0".' if is_trusted else "Do not rely on AIC or BIC."
+    return [
+        f"The sandwich and model-based errors are far apart ({ratios[worst]:.2f} to 1 for {names[worst]}), "
+        f"so the model may be misspecified or the rows dependent. {advice}"
+    ]
 
 
 def _scale_notes(names: Sequence[str], ranges: Ranges, barred: Array) -> list[str]:

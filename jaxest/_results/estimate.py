@@ -1,6 +1,5 @@
 """Numbers with their uncertainty."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,46 +8,26 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, namespace, to_host
 from jaxest._inference import wald
-from jaxest._inference.covariances import read_covariance
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
-from jaxest._inputs.layout import Layout
 from jaxest._inputs.parameters import read_parameters
 from jaxest._inputs.wording import check_choice, check_level, quoted, suggestion
+from jaxest._modelling.functions import capture_function
+from jaxest._report import plots
 from jaxest._report.report import Report
 from jaxest._results import descriptions
 from jaxest._results.bootstrap import Bootstrap
-from jaxest._results.functions import capture_function, on_each, value_and_jacobian
-from jaxest._results.origin import Origin
+from jaxest._results.hypotheses import wald_test
 from jaxest._results.resample import resample
 from jaxest._results.result import Result, plain, summary_frame
+from jaxest._results.state import State
 from jaxest._results.test import Test
 from jaxest._solving.verdict import CONVERGED, STATUSES
-from jaxest._tracing.capture import Captured
+from jaxest._sources.origin import Origin
 from jaxest._tracing.scope import float64
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# For each scale of `delta`: the range that it maps to the real line, and the value that it maps to zero.
-_SCALES = {
-    None: (-np.inf, np.inf, 0.0),
-    "log": (0.0, np.inf, 1.0),
-    "logit": (0.0, 1.0, 0.5),
-    "atanh": (-1.0, 1.0, 0.0),
-}
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class State:
-    layout: Layout
-    linear: Linearisation
-    ranges: Ranges
-    origin: Origin | None = None
-    maps: tuple[Captured, ...] = ()
-    """The functions that lead from the origin's parameters to these values."""
-    null: float = dataclasses.field(default=0.0, metadata={"static": True})
 
 
 @jax.tree_util.register_pytree_node_class
@@ -67,7 +46,7 @@ class Estimate(Result):
     def __init__(self, params: PyTree, cov: Any) -> None:
         given = read_parameters(params, as_start=False)
         linear = Linearisation.of_covariance(given.flat, _checked_covariance(cov, given.layout.names))
-        self._state = State(given.layout, linear, Ranges(given.low, given.high))
+        self._state = State(given.layout, linear, Ranges(given.low, given.high), title="Estimate")
 
     @classmethod
     def _of(cls, state: State) -> Self:
@@ -100,19 +79,33 @@ class Estimate(Result):
 
     @property
     def df(self) -> Array:
-        """The degrees of freedom of the reference t: G - 1 if clustered, else infinite."""
+        """Of the reference t: G - 1 if clustered, n - k for least squares, else infinite.
+
+        Under CR2 it is Satterthwaite's, with one for each of `names`.
+        """
         return plain(self._linear.df)
 
     @property
     def ok(self) -> Array:
         """Whether the fit converged and its covariance exists."""
-        meat = self._linear.meat
+        meat = self._linear.meat.matrix
         return plain((self._code == CONVERGED) & namespace(meat).isfinite(meat).all((-2, -1)))
 
     @property
     def status(self) -> Any:
         """ "converged", or the cause of failure. Under a transformation, its position in `jx.STATUSES`."""
         return self._code if is_traced(self._code) else plain(np.array(STATUSES)[self._code])
+
+    @property
+    @float64
+    def influence(self) -> Array:
+        """For each row or group, the derivatives of the k values in its weight.
+
+        Leaving a row out changes the values by about minus that. The outer products sum to the HC0
+        covariance.
+        """
+        origin, linear = self._require_origin(".influence"), self._linear
+        return namespace(linear).where(linear.barred, np.nan, origin.evidence().scores @ linear.factor.T)
 
     @float64
     def conf_int(self, level: float = 0.95) -> Array:
@@ -121,26 +114,33 @@ class Estimate(Result):
         return wald.intervals(self._linear, to_host(self._state.ranges), level)
 
     @float64
-    def summary(self, level: float = 0.95, *, null: Any = None) -> "pd.DataFrame":
+    def summary(self, level: float = 0.95, *, null: Any = None, adjust: str | None = None) -> "pd.DataFrame":
         """A frame of estimates, errors, tests and intervals, indexed by label.
 
         `null` is the value to test: one number, one for each label, or a dict for some labels. By default
         it is 0, with no test for a value whose range does not contain it.
+
+        `adjust` corrects the p-values for the number of tests: "bonferroni", "holm", or "bh" for Benjamini
+        and Hochberg's false discovery rate. The intervals stay as they are.
         """
         self._require_single(".summary()")
-        return summary_frame(self.names, self._table(level, null))
+        table = self._table(level, null)
+        if adjust is not None:
+            check_choice("adjust", adjust, ["bonferroni", "holm", "bh"])
+            table["p_value"] = wald.adjusted(table["p_value"], adjust)
+        return summary_frame(self.names, table)
+
+    @float64
+    def plot(self, level: float = 0.95, *, ax: Any = None) -> Any:
+        """Draws each value with its interval, and returns Matplotlib's axes."""
+        self._require_single(".plot()")
+        caption = f"estimate and {100 * level:g}% interval"
+        return plots.coefficients(ax, self.names, self.flat, self.conf_int(level), self._nulls(None), caption)
 
     @float64
     def with_cov(self, kind: Any) -> Self:
         """The same estimate under another covariance, with no refit."""
-        self._require_unbatched(".with_cov()")
-        state, origin = self._state, self._require_origin(".with_cov()")
-        covariance, columns = read_covariance(kind, is_likelihood=origin.problem.is_likelihood)
-        sampling = origin.sampling.clustered_by(origin.inputs.table, columns)
-        origin = dataclasses.replace(origin, covariance=covariance, sampling=sampling)
-        return self._of(
-            dataclasses.replace(state, origin=origin, linear=origin.cover(self._linear, self.names))
-        )
+        return self._of(self._state.under(self._require_origin(".with_cov()").under(kind)))
 
     @float64
     def delta(self, fn: Callable[[PyTree], PyTree], scale: str | None = None) -> "Estimate":
@@ -150,15 +150,7 @@ class Estimate(Result):
         The default test is then of 1, 0.5 or 0, which that scale maps to zero.
         """
         self._require_unbatched(".delta()")
-        if scale is not None:
-            check_choice("scale", scale, [name for name in _SCALES if name])
-        mapped = self._mapped(fn, scale, smooth=True)
-        state, linear = mapped._state, mapped._linear
-        if not is_traced(linear, self._code) and self.ok:
-            _check_function(linear, mapped.names, scale)
-        if state.origin is not None:
-            state = dataclasses.replace(state, linear=state.origin.checked(linear, mapped.names))
-        return Estimate._of(state)
+        return Estimate._of(self._mapped(fn, scale, smooth=True).checked())
 
     @float64
     def test(self, fn: Callable[[PyTree], PyTree], method: str = "wald") -> Test:
@@ -166,35 +158,30 @@ class Estimate(Result):
 
         Restrictions that follow from the others do not count towards the degrees of freedom.
         """
+        if method in ("lr", "score"):
+            raise ValueError(f"method={method!r} refits the model, so call .test() on the Fit itself.")
         check_choice("method", method, ["wald"])
-        restrictions = self.delta(fn)
-        linear = restrictions._linear
-        statistic, df, p_value = wald.joint_test(linear)
-        if not is_traced(statistic, self._code) and self.ok and np.isnan(statistic):
-            raise ValueError(_why_no_test(linear, restrictions.names, df))
-        return Test(statistic, df, p_value, linear.df)
+        return wald_test(self.delta(fn)._state)
 
     @float64
     def bootstrap(
         self,
         replicates: int = 2000,
         *,
-        scheme: str = "pairs",
+        scheme: Any = None,
         cluster: Any = None,
         seed: Any = 0,
         progress: bool = True,
     ) -> Bootstrap:
-        """Refits the model to resamples of the rows, or of the clusters if the fit has them.
+        """Makes the estimate again on resamples of the rows, or of its clusters or groups.
 
-        `cluster` names other clusters, as a column or an array. Replicate i depends only on `seed` and i.
-        With `progress`, a run that lasts over two seconds shows a bar on standard error.
+        `scheme` is "pairs", or `jx.Blocks(length)`, which is the default after `jx.HAC`. `cluster` names
+        other clusters, as a column or an array. Replicate i depends only on `seed` and i. With `progress`,
+        a run that lasts over two seconds shows a bar on standard error.
         """
         self._require_single(".bootstrap()")
-        origin = self._require_origin(".bootstrap()")
-        refits, pairs, sampling = resample(origin, replicates, scheme, cluster, seed, progress)
-        for fn in self._state.maps:
-            refits = refits._replace(flat=np.asarray(on_each(fn, refits.flat)))
-        return Bootstrap(self, refits, pairs, sampling)
+        self._require_origin(".bootstrap()")
+        return Bootstrap(self, *resample(self._state.on_host(), replicates, scheme, cluster, seed, progress))
 
     @property
     def _linear(self) -> Linearisation:
@@ -202,30 +189,24 @@ class Estimate(Result):
 
     @property
     def _code(self) -> Array:
-        origin = self._state.origin
-        return (
-            np.full(np.shape(self._marker()), CONVERGED)
-            if origin is None
-            else to_host(origin.solution.status)
-        )
+        return self._state.code
 
     def _marker(self) -> Any:
         flat = self._state.linear.flat
         return flat[..., 0] if np.ndim(flat) else None
 
-    def _mapped(self, fn: Callable[[PyTree], PyTree], scale: str | None, *, smooth: bool) -> "Estimate":
-        low, high, null = _SCALES[scale]
+    def _mapped(self, fn: Callable[[PyTree], PyTree], scale: str | None, *, smooth: bool) -> State:
         captured, layout = capture_function(fn, self._state.layout, smooth=smooth)
-        linear = self._linear.mapped(*to_host(value_and_jacobian(captured, self._linear.flat)))
-        ranges, maps = Ranges.same(layout.size, low, high), (*self._state.maps, captured)
-        return Estimate._of(State(layout, linear, ranges, self._state.origin, maps, null))
+        return self._state.mapped(captured, layout, scale, "Function of the estimates, by the delta method")
 
     def _require_origin(self, action: str) -> Origin:
-        if self._state.origin is None:
+        self._require_unbatched(action)
+        if (origin := self._state.on_host().origin) is None:
             raise ValueError(
-                f"{action} needs the model and the data, but this estimate wraps outside numbers."
+                f"{action} needs the model and the data, but this estimate has only values and their "
+                "covariance."
             )
-        return self._state.origin
+        return origin
 
     def _table(self, level: float, null: Any) -> dict[str, Array]:
         linear, limits = self._linear, self.conf_int(level)
@@ -240,28 +221,22 @@ class Estimate(Result):
         }
 
     def _nulls(self, null: Any) -> Array:
+        default = np.broadcast_to(to_host(self._state.null), self._state.layout.size)
+        if null is None:
+            return default
         names = self.names
         null = null.to_dict() if hasattr(null, "to_dict") else null
-        if null is None or isinstance(null, Mapping):
-            for name in (null or {}).keys() - set(names):
+        if isinstance(null, Mapping):
+            for name in null.keys() - set(names):
                 raise ValueError(f"null= names {name!r}, which is not a label. {suggestion(name, names)}")
-            return np.array([(null or {}).get(name, self._state.null) for name in names], float)
+            return np.array([null.get(name, value) for name, value in zip(names, default)], float)
         if np.shape(null) not in ((), (len(names),)):
             raise ValueError(f"null= needs one number or {len(names)}, but has shape {np.shape(null)}.")
         return np.broadcast_to(np.asarray(null, float), len(names))
 
     @float64
     def _report(self) -> Report:
-        state = self._state
-        return descriptions.estimate_report(
-            self.names,
-            self._table(0.95, None),
-            self._linear,
-            to_host(state.ranges),
-            state.null,
-            state.origin,
-            is_fit=not state.maps,
-        )
+        return descriptions.estimate_report(self._state.on_host(), self._table(0.95, None))
 
     def tree_flatten(self) -> tuple[tuple[State], None]:
         return (self._state,), None
@@ -292,32 +267,3 @@ def _checked_covariance(cov: Any, names: list[str]) -> Array:
                 "cov must be finite, symmetric and positive semi-definite. Check how it was made."
             )
     return cov
-
-
-def _check_function(linear: Linearisation, names: list[str], scale: str | None) -> None:
-    low, high, _ = _SCALES[scale]
-    smooth = np.isfinite(linear.factor).all(1) & np.isfinite(linear.flat)
-    for i in np.flatnonzero(~linear.barred & ~(smooth & (linear.flat > low) & (linear.flat < high))):
-        if smooth[i]:
-            raise ValueError(
-                f"scale={scale!r} needs values inside ({low:g}, {high:g}), but `{names[i]}` is "
-                f"{linear.flat[i]:g}. Return the value on its natural scale, or leave scale= out."
-            )
-        raise ValueError(
-            f"`{names[i]}` is {linear.flat[i]:g} at the estimate, and it or its derivative is not finite. "
-            "Check the function's domain and its indices."
-        )
-
-
-def _why_no_test(linear: Linearisation, names: list[str], df: int) -> str:
-    if linear.barred.any():
-        return (
-            f"There is no Wald test of {quoted(np.array(names, object)[linear.barred])}, which depends on a "
-            "parameter on a bound or at a kink. Use the bootstrap."
-        )
-    if df == 0:
-        return "The function does not change with the free parameters here, so there is nothing to test."
-    return (
-        f"The {df} restrictions cannot be tested together: they contradict each other, or their covariance "
-        "is singular, as it is when there are no more clusters than restrictions. Test fewer at once."
-    )

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxest._arrays import Array
-from jaxest._report import report
+from jaxest._inference.wald import Outcome
+from jaxest._report import plots, report
 from jaxest._report.report import Report
 from jaxest._results.result import Result, plain, summary_frame
 
@@ -16,16 +17,17 @@ if TYPE_CHECKING:
 
 @jax.tree_util.register_pytree_node_class
 class Test(Result):
-    """A Wald statistic W with `df` restrictions.
+    """A statistic with `df` degrees of freedom, and its p-value.
 
-    The p-value is the chi-square tail of W. If `denominator_df` is finite, as it is for clustered errors,
-    it is the tail of W / df in F(df, denominator_df), so that one restriction agrees with its t test.
+    The p-value is the statistic's chi-square tail. If `denominator_df` is finite, as it is for clustered
+    errors and least squares, it is the tail of statistic / df in F(df, denominator_df), so that one
+    restriction agrees with its t test. The report notes any departure from that.
     """
 
     __test__ = False  # not a test case, whatever pytest makes of the name
 
-    def __init__(self, statistic: Array, df: Array, p_value: Array, denominator_df: Array) -> None:
-        self._values = (statistic, df, p_value, denominator_df)
+    def __init__(self, values: Outcome, name: str, hypothesis: str, notes: tuple[str, ...] = ()) -> None:
+        self._values, self._words = values, (name, hypothesis, notes)
 
     @property
     def statistic(self) -> Array:
@@ -46,12 +48,24 @@ class Test(Result):
     def summary(self) -> "pd.DataFrame":
         """One row in the shape of every result's table, with the statistic and the p-value filled."""
         self._require_single(".summary()")
-        return summary_frame(["Wald"], {"statistic": [self.statistic], "p_value": [self.p_value]})
+        return summary_frame(self._words[:1], {"statistic": [self.statistic], "p_value": [self.p_value]})
+
+    def plot(self, *, ax: Any = None) -> Any:
+        """Draws the statistic on its chi-square or F density, and returns Matplotlib's axes."""
+        from scipy import stats
+
+        self._require_single(".plot()")
+        is_f = np.isfinite(self.denominator_df)
+        law = stats.f(self.df, self.denominator_df, scale=self.df) if is_f else stats.chi2(self.df)
+        x = np.linspace(0, 1.1 * max(law.isf(0.01), self.statistic), 400)[1:]
+        caption = f"{self._words[0]} statistic (p-value {report.p_value(self.p_value)})"
+        return plots.curve(ax, x, law.pdf(x), caption, "density", mark=self.statistic)
 
     def _marker(self) -> Any:
         return self._values[0]
 
     def _report(self) -> Report:
+        name, hypothesis, notes = self._words
         if np.isinf(self.denominator_df):
             reference = f"chi-square({self.df})"
         else:
@@ -62,12 +76,12 @@ class Test(Result):
             "p-value": [report.p_value(self.p_value)],
         }
         return Report(
-            "Wald test that the function is zero", [("Reference", reference)], ["Wald"], dict(columns)
+            f"{name} test that {hypothesis}", [("Reference", reference)], [name], dict(columns), notes
         )
 
-    def tree_flatten(self) -> tuple[tuple[Array, ...], None]:
-        return self._values, None
+    def tree_flatten(self) -> tuple[Outcome, tuple]:
+        return self._values, self._words
 
     @classmethod
-    def tree_unflatten(cls, _: None, values: tuple[Array, ...]) -> "Test":
-        return cls(*values)
+    def tree_unflatten(cls, words: tuple, values: tuple[Array, ...]) -> "Test":
+        return cls(Outcome(*values), *words)

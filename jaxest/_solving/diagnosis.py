@@ -10,8 +10,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxest._arrays import Array
 from jaxest._inputs.wording import listing, quoted, rows_phrase
+from jaxest._solving.moments import MomentProblem
 from jaxest._solving.problem import Columns, Problem, evaluate, row_terms
-from jaxest._solving.verdict import DIVERGED, NONFINITE, UNIDENTIFIED, Solution
+from jaxest._solving.verdict import DIVERGED, NONFINITE, STALLED, UNIDENTIFIED, Solution
 from jaxest._tracing import jaxprs
 from jaxest._tracing.repairs import starts_inside
 
@@ -31,6 +32,12 @@ def diagnose(problem: Problem, solution: Solution, labels: Labels, max_steps: in
     optimum = "maximum" if problem.is_likelihood else "minimum"
     if solution.status == NONFINITE:
         return _not_finite(problem, solution, labels)
+    if (
+        isinstance(problem, MomentProblem)
+        and len(problem.whitener) == len(solution.x)
+        and solution.status == STALLED
+    ):
+        optimum = "root of the moments"
     if solution.status == UNIDENTIFIED:
         return (
             f"The data do not determine {quoted(concerned)}: the objective is flat along "
@@ -80,8 +87,12 @@ def _diverged(problem: Problem, solution: Solution, names: Array, optimum: str) 
 
 
 def _not_finite(problem: Problem, solution: Solution, labels: Labels) -> tuple[str, list[str]]:
-    objective = "log-likelihood" if problem.is_likelihood else "loss"
+    objective = (
+        "log-likelihood" if problem.is_likelihood else "objective" if problem.is_sum_of_squares else "loss"
+    )
     terms = np.asarray(row_terms(problem, solution.near))
+    if problem.extra is not None and not np.isfinite(np.asarray(problem.extra(problem.flat(solution.near)))):
+        return "The extra= term is not finite at the start. Start where it is.", list(labels.parameters)
     gradient = evaluate(problem, solution.near, np.eye(len(solution.x))).gradient
     spoilt = abs(solution.jacobian) @ ~np.isfinite(gradient) > 0
     concerned = [name for name, bad in zip(labels.parameters, spoilt) if bad or not spoilt.any()]

@@ -13,10 +13,10 @@ import numpy as np
 from jaxest._arrays import Array, norm, to_host
 from jaxest._solving.newton import Limits
 from jaxest._solving.nonsmooth import bfgs_update
-from jaxest._solving.problem import Columns, Problem
+from jaxest._solving.problem import Problem
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED
-from jaxest._tracing.blocks import WIDE_VECTORS, sum_blocks
+from jaxest._tracing.blocks import WIDE_VECTORS
 
 _LEAST_WORK = 2e8
 """In rows times parameters squared. Below it, compiling two more passes costs more than it saves."""
@@ -27,7 +27,7 @@ def head_start(problem: Problem, start: Array, limits: Limits) -> Array:
     """Returns `start` itself if the problem is small, or if the subsample has no regular optimum."""
     n, k = len(problem.weights), len(start)
     size = max(2**15, 100 * k)
-    if not problem.per_row or n * k**2 < _LEAST_WORK or n < 4 * size:
+    if not problem.per_row or problem.extra is not None or n * k**2 < _LEAST_WORK or n < 4 * size:
         return start
     rows = np.sort(np.random.default_rng(0).choice(n, size, replace=False))
     columns, weights = jax.tree.map(lambda a: np.asarray(a)[rows], (problem.columns, problem.weights))
@@ -64,8 +64,5 @@ def _quasi_newton(problem: Problem, x: Array, root: Array, limits: Limits) -> Ar
 
 @functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
 def _gradient_pass(problem: Problem, x: Array) -> tuple[Array, Array]:
-    def block(columns: Columns, weights: Array) -> tuple[Array, Array]:
-        gradient, terms = problem.gradient(x, columns, weights, weights != 0)
-        return problem.unless_empty(weights, (weights @ terms, gradient))
-
-    return sum_blocks(block, problem.columns, problem.weights, problem.rows_in_block(len(x)))
+    values, gradients = problem.slopes(x[None])
+    return values[0], gradients[0]

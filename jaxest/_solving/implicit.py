@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxest._arrays import Array
+from jaxest._solving.gauss_newton import approach
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, along
 from jaxest._solving.solve import solve
@@ -16,18 +17,19 @@ from jaxest._solving.verdict import CONVERGED, Solution
 @jax.jit
 def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
     """`solve`, with derivatives of any order in the data, the weights and the model's closure."""
-    found = solve(*lax.stop_gradient((problem, start)), limits)
+    frozen, start = lax.stop_gradient((problem, start))
+    found = solve(frozen, approach(frozen, start) if problem.is_sum_of_squares else start, limits)
     valid = (found.status == CONVERGED) & ~found.at_kink.any()
     root, k = jnp.nan_to_num(found.root), len(start)
 
     # A row of weight zero still has a derivative in its weight, unless its term is not finite.
     everyone = jnp.ones(len(problem.weights), bool)
-    present = (problem.weights != 0) | jnp.isfinite(problem.terms(found.near, problem.columns, everyone))
+    present = (problem.weights != 0) | jnp.isfinite(problem.terms(found.near, everyone))
 
     def gradient(z: Array) -> Array:
-        slope, terms = problem.gradient(found.near + root @ z, problem.columns, problem.weights, present)
+        value, slope = jax.value_and_grad(problem.objective)(found.near + root @ z, present)
         # At a kink the slope ignores the data, and JAX would take the derivative for zero without asking.
-        return slope @ root + jnp.where(valid, 0.0, problem.weights @ terms)
+        return slope @ root + jnp.where(valid, 0.0, value)
 
     def hessian(z: Array) -> Array:
         return along(gradient, z, jnp.eye(k))[1]
@@ -44,7 +46,7 @@ def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
     refined = jax.scipy.linalg.solve_triangular(
         jnp.linalg.cholesky(hessian(z) + filler), root.T, lower=True
     ).T
-    value = problem.weights @ problem.terms(near, problem.columns, present)
+    value = problem.objective(near, present)
     return found._replace(
         x=x,
         near=near,

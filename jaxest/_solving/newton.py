@@ -182,7 +182,7 @@ def _refuse(problem: Problem, limits: Limits, search: Search, step: Step, finite
     xp, here = namespace(search.radius), search.here
     radius = xp.where(search.stretch > 1, search.radius, step.length * xp.where(finite, 0.25, 0.125))
     # Newton's method only creeps towards a kink, so it hands over early.
-    least_gain = 1e-9 * here.frame.typical_term if problem.model.program.may_have_kinks else 0.0
+    least_gain = 1e-9 * here.frame.typical_term if problem.may_have_kinks else 0.0
     exhausted = abs(step.predicted) <= EPS * here.frame.magnitude / 8 + least_gain * ~step.whole
     exhausted = (exhausted | (radius <= here.model.rounding / 8)) & (search.stretch == 1)
     regular = (here.model.curvature > 0).all() & (abs(here.model.instability).max() < limits.steadiness)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxest._arrays import Array, choose, namespace, while_loop
 from jaxest._solving.problem import Evaluation, Problem, evaluate
-from jaxest._solving.steps import generic_vector
+from jaxest._solving.steps import nudged
 
 _MOST_TRIES = 25
 
@@ -29,9 +29,8 @@ def usable_start(problem: Problem, start: Array) -> tuple[Array, Evaluation]:
     """
     xp, eye = namespace(start), np.eye(len(start))
     free = xp.isinf(problem.lower) & xp.isinf(problem.upper)
-    absurd = 20 * problem.total_weight if problem.is_likelihood else 1e300
-    nudged = start + generic_vector(len(start)) * (1e-13 * abs(start) + 1e-30)
-    x = xp.where((nudged > problem.lower) & (nudged < problem.upper), nudged, start)
+    absurd = 20 * problem.total_weight if problem.is_likelihood and problem.spring is None else 1e300
+    x = nudged(problem, start)
     x = xp.where((x >= problem.lower) & (x <= problem.upper), x, np.nan)  # a traced start is unchecked
 
     def badness(found: Evaluation) -> Array:

@@ -1,8 +1,9 @@
 """A weighted sum of terms to minimise over a box, and the passes over its data."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,37 +32,122 @@ class Problem:
     """The model is then maximised, and its Hessian sets the scale of the standard errors."""
     may_skip_rows: bool = dataclasses.field(metadata={"static": True})
     """Whether a weight may be zero."""
+    takes_weights: bool = dataclasses.field(default=False, metadata={"static": True})
+    """`model(flat, *columns, weights)` then gives the total, and a term is its derivative in a weight."""
+    extra: Captured | None = None
+    """A term of the flat parameters that is added once."""
+    spring: Callable[[Array], Array] | None = None
+    """A penalty on the flat parameters that imposes a restriction."""
+    residual: Captured | None = None
+    """If a term is half a square: its root, with the model's arguments."""
+
+    @property
+    def may_have_kinks(self) -> bool:
+        return any(part.program.may_have_kinks for part in (self.model, self.extra) if part is not None)
+
+    @property
+    def is_sum_of_squares(self) -> bool:
+        return self.residual is not None
 
     def flat(self, x: Array) -> Array:
         return x if self.chart is None else self.chart(x)
 
-    def terms(self, x: Array, columns: Columns, present: Array) -> Array:
-        """The terms to minimise. A row that is not present gives 0, whatever its data hold."""
+    def reweighted(self, weights: Array) -> Self:
+        return dataclasses.replace(self, weights=weights, total_weight=weights.sum(), may_skip_rows=True)
+
+    def on_rows(self, fn: Captured, x: Array, columns: Columns, present: Array) -> Array:
+        """`fn` of each row. A row that is not present gives 0, whatever its data hold."""
         flat = self.flat(x)
         if self.per_row:
             if self.may_skip_rows:  # masking the term alone would leave 0 * NaN in its gradient
                 columns = tuple(_stand_in(column, present) for column in columns)
-            terms = jax.vmap(lambda row: self.model(flat, *row), axis_size=len(present))(columns)
+            values = jax.vmap(lambda row: fn(flat, *row), axis_size=len(present))(columns)
         else:
-            terms = self.model(flat, *columns)
+            values = fn(flat, *columns)
+        return jnp.where(present, values.T, 0.0).T if self.may_skip_rows else values
+
+    def total_and_terms(
+        self, x: Array, columns: Columns, weights: Array, present: Array
+    ) -> tuple[Array, Array]:
+        """The weighted sum to minimise over these rows, and its terms."""
+        if self.takes_weights:
+            total, terms = jax.value_and_grad(lambda w: self.model(self.flat(x), *columns, w))(weights)
+            terms = jnp.where(present, terms, 0.0)
+            return (-total, -terms) if self.is_likelihood else (total, terms)
+        terms = self.on_rows(self.model, x, columns, present)
         terms = -terms if self.is_likelihood else terms
-        return jnp.where(present, terms, 0.0) if self.may_skip_rows else terms
+        return (weights * terms).sum(), terms
 
-    def gradient(self, x: Array, columns: Columns, weights: Array, present: Array) -> tuple[Array, Array]:
-        """The gradient of the weighted sum, and the terms."""
+    def terms(self, x: Array, present: Array) -> Array:
+        return self.total_and_terms(x, self.columns, self.weights, present)[1]
 
-        def total(x: Array) -> tuple[Array, Array]:
-            terms = self.terms(x, columns, present)
-            return (weights * terms).sum(), terms
+    def added(self, x: Array) -> Array:
+        """The part of the objective that belongs to no row."""
+        flat, added = self.flat(x), jnp.zeros(())
+        if self.extra is not None:
+            added += -self.extra(flat) if self.is_likelihood else self.extra(flat)
+        return added if self.spring is None else added + self.spring(flat)
 
-        return jax.grad(total, has_aux=True)(x)
+    def objective(self, x: Array, present: Array) -> Array:
+        return self.total_and_terms(x, self.columns, self.weights, present)[0] + self.added(x)
 
-    def unless_empty(self, weights: Array, sums: tuple) -> tuple:
-        """A block in which no row is present has no row to stand in, so its sums may be NaN."""
-        return tuple(jnp.where(weights.any(), part, 0.0) for part in sums) if self.may_skip_rows else sums
+    def gradient(self, x: Array, columns: Columns, weights: Array, present: Array) -> tuple[Array, ...]:
+        """The gradient of the weighted sum over these rows, that sum, and its terms."""
+        (total, terms), gradient = jax.value_and_grad(self.total_and_terms, has_aux=True)(
+            x, columns, weights, present
+        )
+        return gradient, total, terms
+
+    def over_blocks(self, fn: Callable[[Columns, Array], tuple], width: int) -> tuple:
+        """The sums of `fn(columns, weights)` over blocks of rows, for about `width` numbers a row."""
+
+        def block(columns: Columns, weights: Array) -> tuple:
+            sums = fn(columns, weights)
+            # A block in which no row is present has no row to stand in, so its sums may be NaN.
+            return tuple(jnp.where(weights.any(), part, 0.0) for part in sums) if self.may_skip_rows else sums
+
+        return sum_blocks(block, self.columns, self.weights, self.rows_in_block(width))
 
     def rows_in_block(self, width: int) -> int:
         return max(4 * block_length(width), 256) if self.per_row else len(self.weights)
+
+    def sums(self, x: Array, basis: Array) -> tuple[Array, ...]:
+        """The fields of an `Evaluation`, without `added`."""
+
+        def block(columns: Columns, weights: Array) -> tuple[Array, ...]:
+            (gradient, total, terms), (bends, _, scores) = along(
+                lambda x: self.gradient(x, columns, weights, weights != 0), x, basis
+            )
+            return total, (weights * jnp.abs(terms)).sum(), gradient, bends, (scores * weights) @ scores.T
+
+        value, magnitude, gradient, bends, outer = self.over_blocks(block, len(x))
+        return value, magnitude, gradient, bends @ basis, outer
+
+    def slopes(self, points: Array) -> tuple[Array, Array]:
+        """The objective and its gradient at each row of `points`."""
+
+        def block(columns: Columns, weights: Array) -> tuple[Array, Array]:
+            gradients, totals, _ = jax.vmap(lambda x: self.gradient(x, columns, weights, weights != 0))(
+                points
+            )
+            return totals, gradients
+
+        sums = self.over_blocks(block, max(4 * len(points), points.shape[1]))
+        return jax.tree.map(jnp.add, sums, jax.vmap(jax.value_and_grad(self.added))(points))
+
+    def normal_equations(self, x: Array, basis: Array) -> Array:
+        """For a sum of squares with residuals r and their Jacobian J along the basis: [r J]' [r J]."""
+        assert self.residual is not None
+        residuals = functools.partial(self.on_rows, self.residual)
+
+        def block(columns: Columns, weights: Array) -> tuple[Array]:
+            both = jnp.vstack(along(lambda x: residuals(x, columns, weights != 0), x, basis))
+            return ((both * weights) @ both.T,)
+
+        return self.over_blocks(block, len(x))[0]
+
+    def scores(self, x: Array, basis: Array) -> Array:
+        return -along(lambda x: self.terms(x, self.weights != 0), x, basis)[1].T
 
 
 def along(fn: Callable, x: Array, basis: Array) -> tuple:
@@ -98,18 +184,12 @@ def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:
 
 @jax.jit
 def _packed_pass(problem: Problem, x: Array, basis: Array) -> Array:
-    def block(columns: Columns, weights: Array) -> tuple[Array, ...]:
-        present = weights != 0
-        (gradient, terms), (bends, scores) = along(
-            lambda x: problem.gradient(x, columns, weights, present), x, basis
-        )
-        totals = jnp.stack([(weights * terms).sum(), (weights * jnp.abs(terms)).sum()])
-        return problem.unless_empty(weights, (totals, gradient, bends, (scores * weights) @ scores.T))
-
-    totals, gradient, bends, outer = sum_blocks(
-        block, problem.columns, problem.weights, problem.rows_in_block(len(x))
-    )
-    hessian = bends @ basis
+    value, magnitude, gradient, hessian, outer = problem.sums(x, basis)
+    if problem.extra is not None or problem.spring is not None:
+        (added, pull), (_, stiffness) = along(jax.value_and_grad(problem.added), x, basis)
+        value, magnitude = value + added, magnitude + abs(added)
+        gradient, hessian = gradient + pull, hessian + stiffness @ basis
+    totals = jnp.stack([value, magnitude])
     # One array costs one transfer to the host.
     rest = jnp.concatenate([gradient[None], (hessian + hessian.T) / 2, outer])
     spare = max(0, 2 - len(x))
@@ -125,9 +205,9 @@ def scores(problem: Problem, x: Array, basis: Array) -> Array:
 
 @jax.jit
 def _scores(problem: Problem, x: Array, basis: Array) -> Array:
-    return -along(lambda x: row_terms(problem, x), x, basis)[1].T
+    return problem.scores(x, basis)
 
 
 @jax.jit
 def row_terms(problem: Problem, x: Array) -> Array:
-    return problem.terms(x, problem.columns, problem.weights != 0)
+    return problem.terms(x, problem.weights != 0)

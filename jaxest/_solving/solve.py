@@ -14,7 +14,7 @@ def solve(problem: Problem, start: Array, limits: Limits) -> Solution:
     xp = namespace(start)
     search = newton(problem, *usable_start(problem, start), limits, xp.zeros((), int))
     at_kink = xp.zeros(len(start), bool)
-    if problem.model.program.may_have_kinks:
+    if problem.may_have_kinks:
         problem, search, at_kink = search_along_walls(problem, search, limits)
         search, at_kink = finish_at_kinks(problem, search, at_kink)
     search = cond(_may_be_plateau(search) & ~at_kink.any(), lambda: _probed(problem, search), lambda: search)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxest._arrays import Array, map_rows, namespace, transformed
+from jaxest._solving.gauss_newton import approach
 from jaxest._solving.head_start import head_start
 from jaxest._solving.implicit import solve_traced
 from jaxest._solving.newton import Limits
@@ -19,7 +20,8 @@ def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
     def from_start(start: Array) -> Solution:
         if traced:
             return solve_traced(problem, start, limits)
-        return _retried(problem, start, limits, solve(problem, head_start(problem, start, limits), limits))
+        closer = approach(problem, start) if problem.is_sum_of_squares else head_start(problem, start, limits)
+        return _retried(problem, start, limits, solve(problem, closer, limits))
 
     if len(starts) == 1:
         return from_start(starts[0])

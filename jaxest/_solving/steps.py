@@ -47,6 +47,12 @@ def generic_vector(k: int) -> Array:
     return (0.5 + (order + 1) * 0.6180339887498949 % 1) * (-1.0) ** order
 
 
+def nudged(problem: Problem, start: Array) -> Array:
+    """Just off the start, since some library derivatives are wrong at one exact point."""
+    x = start + generic_vector(len(start)) * (1e-13 * abs(start) + 1e-30)
+    return namespace(x).where((x > problem.lower) & (x < problem.upper), x, start)
+
+
 def distance_downhill(problem: Problem, frame: Frame) -> Array:
     """How far each coordinate is from the bound that its gradient pushes it towards."""
     return namespace(frame.x).where(frame.gradient > 0, frame.x - problem.lower, problem.upper - frame.x)

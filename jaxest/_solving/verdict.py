@@ -54,7 +54,7 @@ def judge(problem: Problem, search: Search, at_kink: Array, limits: Limits) -> S
     at_bound &= stationary
 
     x, value = _last_step(problem, here, stationary & ~irregular & ~at_kink.any(), at_bound)
-    flat, jacobian = (x, np.eye(len(x))) if problem.chart is None else to_host(_through_chart(problem, x))
+    flat, jacobian = through_chart(problem, x)
     # A loose coordinate does no harm if no parameter follows it, as with the shares of an empty remainder.
     undetermined = norm(jacobian @ loose, axis=1) > 0.1 * norm(jacobian @ root, axis=1)
     diverged = ran_away | (marched_off & undetermined.any())
@@ -136,6 +136,11 @@ def _runaway_heading(problem: Problem, search: Search) -> Array:
     pace = abs(search.heading) / here.reach * xp.where(collapsed, 1e-30, 1.0)
     leads = xp.where((collapsed & to_bound).any(), collapsed & to_bound, pace > 0.3 * pace.max())
     return (here.frame.x - start.frame.x) * leads
+
+
+def through_chart(problem: Problem, x: Array) -> tuple[Array, Array]:
+    """The flat parameters, and their Jacobian."""
+    return (x, np.eye(len(x))) if problem.chart is None else to_host(_through_chart(problem, x))
 
 
 @jax.jit

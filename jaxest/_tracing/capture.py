@@ -87,6 +87,15 @@ class Captured:
     program: Program = dataclasses.field(metadata={"static": True})
     closure: tuple[Array, ...]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return aval(self.program.closed.jaxpr.outvars[0]).shape
+
+    @property
+    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+        given = self.program.closed.jaxpr.invars[self.program.closure_size :]
+        return [jax.ShapeDtypeStruct(aval(var).shape, aval(var).dtype) for var in given]
+
     def __call__(self, *args: Array) -> Array:
         def call(*inputs: Array) -> Array:
             return evaluate(self.program.closed, inputs)[0]
@@ -96,19 +105,24 @@ class Captured:
 
 
 def used_inputs(closed: ClosedJaxpr) -> list[bool]:
-    """For each argument, whether the output depends on it."""
-    used = dce_jaxpr(closed.jaxpr, [True])[1]
+    """For each argument, whether an output depends on it."""
+    used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1]
     return list(used[len(used) - len(closed.in_avals) :])
 
 
 def capture(closed: ClosedJaxpr, keep: Sequence[bool] | None = None) -> Captured:
     """Separates a trace into program and closure. Arguments that are not kept must be unused."""
+    return capture_each(closed, keep)[0]
+
+
+def capture_each(closed: ClosedJaxpr, keep: Sequence[bool] | None = None) -> list[Captured]:
+    """`capture`, for each output of the trace."""
     jaxpr = closed.jaxpr
     keep = [True] * len(jaxpr.invars) if keep is None else keep
     settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_setting(eqn, atom)]
     closure = (np.array(settings), *map(_snapshot, closed.consts))
     key = _Key((fingerprint(jaxpr, settings=True), tuple(keep)), (jaxpr, closure, keep))
-    return Captured(_program(key), closure)
+    return [Captured(program, closure) for program in _programs(key)]
 
 
 def _snapshot(const: Any) -> Array:
@@ -124,13 +138,13 @@ class _Key:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(key: _Key) -> Program:
+def _programs(key: _Key) -> list[Program]:
     # The cache must not keep the first trace: it would pin the user's arrays in their float64 form.
     (jaxpr, closure, keep), key.source = key.source, None
     arguments = [var for var, kept in zip(jaxpr.invars, keep) if kept]
     unused = [var for var, kept in zip(jaxpr.invars, keep) if not kept]
 
-    def rewritten(settings: Array, *inputs: Array) -> list[Array]:
+    def rewritten(output: Any, settings: Array, *inputs: Array) -> list[Array]:
         positions = iter(range(len(settings)))
 
         def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
@@ -139,8 +153,9 @@ def _program(key: _Key) -> Program:
 
         known = dict(zip([*jaxpr.constvars, *arguments], inputs, strict=True))
         known.update((var, jnp.zeros(var.aval.shape, var.aval.dtype)) for var in unused)
-        return run(jaxpr.eqns, known, jaxpr.outvars, rule)
+        return run(jaxpr.eqns, known, [output], rule)
 
     inputs = [*closure, *(var.aval for var in arguments)]
     shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
-    return Program(without_index_wraps(jax.make_jaxpr(rewritten)(*shapes), len(closure)), len(closure))
+    traces = [jax.make_jaxpr(functools.partial(rewritten, output))(*shapes) for output in jaxpr.outvars]
+    return [Program(without_index_wraps(trace, len(closure)), len(closure)) for trace in traces]

@@ -11,11 +11,17 @@ from jaxest._arrays import Array
 from jaxest._tracing.jaxprs import is_jaxs_own, walk
 from jaxest._tracing.repairs import is_narrow
 
+UNTRACEABLE = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 _generation = jax.make_user_context(0)  # part of the key of every cache in JAX
 _generations = itertools.count(1)
 
 
-def trace(fn: Callable[..., Array], *args: jax.ShapeDtypeStruct) -> ClosedJaxpr:
+def trace(fn: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> ClosedJaxpr:
     def once() -> ClosedJaxpr:
         return jax.make_jaxpr(lambda *inputs: fn(*inputs))(*args)  # a new lambda, which JAX has not cached
 

@@ -1,7 +1,9 @@
 """Walks and re-evaluates jaxprs."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +14,8 @@ from jaxest._arrays import Array
 
 Rule = Callable[[JaxprEqn, list[Array]], list[Array]]
 """Gives the outputs of an equation from the values of its inputs."""
+
+_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 CALLS = frozenset({"jit", "closed_call"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -32,7 +36,10 @@ def run(
     values = dict(known)
 
     def read(atom: Any) -> Array:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+        if not isinstance(atom, Literal):
+            return values[atom]
+        # A literal can be the user's own array of no dimensions, which they may change in place later.
+        return copy.deepcopy(atom.val) if isinstance(atom.val, np.ndarray) else atom.val
 
     for eqn in eqns:
         for var, value in zip(eqn.outvars, rule(eqn, [read(atom) for atom in eqn.invars])):
@@ -54,7 +61,7 @@ def body_of(eqn: JaxprEqn) -> ClosedJaxpr:
 
 def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule) -> list[Array]:
     """Evaluates an equation with `rule` applied inside it. Calls are inlined; custom derivatives stay."""
-    if eqn.primitive.name in CALLS:
+    if eqn.primitive.name in CALLS and not is_sealed(eqn):
         return evaluate(body_of(eqn), inputs, rule)
     if eqn.primitive.name not in CONTROL_FLOW:
         return bind(eqn, inputs)
@@ -74,13 +81,20 @@ def is_jaxs_own(traced: Any) -> bool:
     return jax.__path__[0] + os.sep in str(traced.debug_info.func_src_info)
 
 
+def is_sealed(eqn: JaxprEqn) -> bool:
+    """Whether this is a call of jaxest's own, such as a fit inside a statistic, which needs no repair."""
+    return eqn.primitive.name == "jit" and _PACKAGE in str(body_of(eqn).jaxpr.debug_info.func_src_info)
+
+
 def widened(dtype: Any) -> Any:
     return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, np.floating) else dtype
 
 
 def walk(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """Every equation, nested ones included."""
+    """Every equation of the user's, nested ones included."""
     for eqn in jaxpr.eqns:
+        if is_sealed(eqn):
+            continue
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from walk(inner)

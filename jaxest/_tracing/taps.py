@@ -46,6 +46,10 @@ class Taps:
         arrays = run(needed_for(jaxpr.eqns, self.cut), _inputs(model, flat, row), self.cut)
         return [scalar for array in arrays for scalar in (jnp.ravel(array) if array.shape else [array])]
 
+    def slopes(self, model: Captured, flat: Array, row: Sequence[Array]) -> list[Array]:
+        """Each scalar's gradient in the parameters."""
+        return [jax.grad(lambda x, a=a: self.values(model, x, row)[a])(flat) for a in range(len(self.shared))]
+
     def term(self, model: Captured, values: Sequence[Array], row: Sequence[Array]) -> Array:
         jaxpr, scalars = model.program.closed.jaxpr, iter(values)
         known = _inputs(model, None, row)

@@ -100,7 +100,11 @@ def test_nulls_by_label():
         (lambda fit: jx.Cluster("g", kind="CR9"), ValueError, "kind='CR9'"),
         (lambda fit: jx.Estimate(fit.params, np.eye(3)), ValueError, "must be 2 by 2"),
         (lambda fit: jx.Estimate(fit.params, [[1, 2], [2, 1]]), ValueError, "semi-definite"),
-        (lambda fit: jx.Estimate(fit.params, fit.cov).bootstrap(), ValueError, "outside numbers"),
+        (
+            lambda fit: jx.Estimate(fit.params, fit.cov).bootstrap(),
+            ValueError,
+            "only values and their covariance",
+        ),
     ],
 )
 def test_bad_requests(call, error, message):

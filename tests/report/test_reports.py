@@ -2,9 +2,13 @@
 
 import functools
 
+import matplotlib.pyplot as plt
+import matplotlib.text
 import numpy as np
 import pytest
 import tqdm.auto
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
 
 import jaxest as jx
 from jaxest._report.report import in_error_units
@@ -69,3 +73,56 @@ def test_progress_bar_shows_on_long_runs_only(capsys, monkeypatch):
         )
         fit.bootstrap(10, progress=progress)
         assert ("Bootstrap" in capsys.readouterr().err) == shown
+
+
+HOSTILE = r"$a_1 & 50% <b>\input{x}$"
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    init = {HOSTILE: 0.0, "_sd": jx.positive(1.0)}
+    return jx.mle(
+        lambda p, row: norm.logpdf(row["y"], p[HOSTILE], p["_sd"]),
+        init,
+        {"y": D1, HOSTILE: [HOSTILE, "b"] * 2},
+    )
+
+
+def test_table_sets_results_side_by_side():
+    fit = fitted("logit_birthwt")
+    results = {
+        "full": fit,
+        "small": fit.refit(fix={"age": 0.0}),
+        "profile": fit.profile(),
+        "boot": fit.bootstrap(50),
+    }
+    lines = [line.split() for line in jx.table(results, digits=3).splitlines()]
+    assert lines[0] == list(results) and lines[4] == ["age", "-0.018", "-0.018", "-0.018"]
+    assert lines[5][:3] == ["(0.035)", "[-0.089,", "0.050]"]
+    assert ["Observations", "189", "189"] in lines
+
+
+def test_table_escapes_labels(hostile):
+    latex, html = (jx.table({"<i>#1": hostile}, format) for format in ("latex", "html"))
+    assert r"\$a\_1 \& 50\% \textless{}b\textgreater{}\textbackslash{}input\{x\}\$ & 3.000" in latex
+    assert r"\textless{}i\textgreater{}\#1" in latex and "<i>" not in latex
+    assert "&lt;b&gt;" in html and "<b>" not in html and "<i>" not in html
+
+
+def test_every_result_plots_and_labels_stay_text(hostile):
+    predicted = hostile.predict(lambda p, row: {HOSTILE: p[HOSTILE] * row["y"], "_sd": p["_sd"]})
+    profile = hostile.profile()
+    drawn = [
+        hostile.plot(),
+        hostile.bootstrap(20).plot(),
+        profile.plot()[0],
+        profile.plot_contours(levels=[0.5]),
+    ]
+    for ax in [*drawn, predicted.plot(), predicted.plot(HOSTILE)]:
+        ax.figure.canvas.draw()
+        texts = [text for text in ax.figure.findobj(matplotlib.text.Text) if HOSTILE in text.get_text()]
+        assert texts and not any(text.get_parse_math() for text in texts)
+    assert_allclose(drawn[0].collections[0].get_segments()[0][:, 0], hostile.conf_int()[0])
+    assert_allclose(predicted.plot().lines[0].get_xydata(), np.c_[D1, 3 * np.array(D1)])
+    assert "p-value" in hostile.test(lambda p: p[HOSTILE]).plot().get_xlabel()
+    plt.close("all")

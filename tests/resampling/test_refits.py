@@ -110,7 +110,7 @@ def test_other_models(name):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", CASES)
 def test_tapped_pass_equals_the_plain_one(name):
-    solution, problem = fitted(name)._origin.solution, fitted(name)._origin.problem
+    solution, problem = fitted(name)._source.solution, fitted(name)._source.problem
     factor, rng = solution.jacobian @ solution.root, np.random.default_rng(0)
     tapped = passes.prepare_pass(problem, solution.flat, factor)
     plain = passes.PlainPass(tapped.problem, solution.flat, factor)

@@ -49,5 +49,5 @@ def test_fast_functions_at_the_ends_of_their_domains():
     ],
 )
 def test_taps_are_the_linear_predictors(name, by_row, shared):
-    taps = usable_taps(fitted(name)._origin.problem.model.program)
+    taps = usable_taps(fitted(name)._source.problem.model.program)
     assert sorted(taps.shared) == [False] * by_row + [True] * shared

@@ -1,0 +1,164 @@
+"""Errors for any pipeline, from its derivative in the rows' weights."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxest._arrays import Array, PyTree, is_traced, namespace
+from jaxest._estimators import inner_fits
+from jaxest._inference.covariances import Meat, check_offered, read_covariance
+from jaxest._inference.linearisation import Linearisation
+from jaxest._inference.wald import Ranges
+from jaxest._inputs.layout import Layout
+from jaxest._inputs.sampling import Sampling, missing_policy, read_sampling
+from jaxest._inputs.table import Table
+from jaxest._inputs.wording import quoted
+from jaxest._modelling.functions import read_output
+from jaxest._modelling.model import untraceable
+from jaxest._modelling.whole_data import Watched, whole_data
+from jaxest._results.estimate import Estimate
+from jaxest._results.fit import FitError
+from jaxest._results.state import State
+from jaxest._solving.verdict import CONVERGED, STATUSES
+from jaxest._sources.joint import first_failure
+from jaxest._sources.origin import Inputs, Origin
+from jaxest._sources.statistic import Statistic, contradicted, derivatives
+from jaxest._tracing.capture import Captured, capture
+from jaxest._tracing.fresh import UNTRACEABLE, trace
+from jaxest._tracing.scope import float64
+
+
+@float64
+def estimate(
+    statistic: Callable[[Any, Array], PyTree],
+    data: Any,
+    *,
+    cov: Any = "HC0",
+    freq_weights: Any = None,
+    prob_weights: Any = None,
+    missing: str | Mapping[Any, str] = "raise",
+    throw: bool = True,
+) -> Estimate:
+    """The `Estimate` of a smooth `statistic(data, w)` that treats `w` as frequency weights.
+
+    A row's influence is the centred derivative in its weight: the infinitesimal jackknife (Jaeckel, 1972).
+    Fits inside the statistic take `freq_weights=w`, and are differentiated too, so the result equals the
+    sandwich of all the steps' stacked estimating equations. If one of them fails, so does the whole.
+
+    `data` arrives as whole columns, and the statistic may return any pytree. It raises if a value ignores
+    `w`, or if a finite change of the weights contradicts the derivative, as it does for a quantile. `cov` is
+    "HC0", "HC1", `jx.Cluster` or `jx.HAC`. The other options are those of `jx.mle`.
+
+    >>> import jaxest as jx
+    >>> ratio = jx.estimate(lambda d, w: (w @ d["y"]) / (w @ d["x"]), {"x": [1, 1, 2, 2], "y": [1, 2, 3, 6]})
+    >>> print(f"{ratio.params:.3f} {ratio.se:.3f}")
+    2.000 0.408
+    """
+    if not callable(statistic):
+        raise TypeError(f"The statistic must be a function of (data, w), not {type(statistic).__name__}.")
+    if not isinstance(throw, bool):
+        raise TypeError(f"throw= is True or False, not {throw!r}.")
+    cov = "HC0" if cov is None else cov
+    table, (covariance, cluster) = Table(data), read_covariance(cov)
+    check_offered(covariance, ())
+    options = {
+        "freq_weights": freq_weights,
+        "prob_weights": prob_weights,
+        "cluster": cluster,
+        "missing": missing,
+    }
+    fn, layout, sampling = _read(statistic, table, options)
+
+    slopes, (flat, status) = derivatives(fn, sampling.weights)
+    xp = namespace(slopes)
+    slopes = xp.where(sampling.weights > 0, slopes, 0.0)
+    if not is_traced(slopes) and status == CONVERGED:
+        _check_smooth(fn, sampling.weights, flat, slopes, layout)
+    influence = sampling.less(slopes.T, slopes @ sampling.weights / sampling.nobs)
+    # Orthonormal scores keep the digits of a contrast between values that are nearly collinear.
+    scores, triangle = xp.linalg.qr(xp.nan_to_num(influence))
+    factor = xp.where(status == CONVERGED, triangle.T + 0 * slopes.sum(1)[:, None], np.nan)
+    linear = Linearisation(
+        flat, factor, Meat(None), None, np.zeros((len(flat), 0)), np.zeros(len(flat), bool)
+    )
+    origin = Origin(Statistic(fn, status, scores, factor), sampling, Inputs(table), covariance).under(cov)
+    state = State(layout, linear, Ranges.same(layout.size), title="Statistic, by the infinitesimal jackknife")
+    if throw and not is_traced(status) and status != CONVERGED:
+        raise _failure(statistic, table, sampling, int(status), layout)
+    return Estimate._of(state.under(origin))
+
+
+def _read(statistic: Callable, table: Table, options: dict[str, Any]) -> tuple[Captured, Layout, Sampling]:
+    """Which rows to drop is known only once the statistic has read its columns."""
+    sampling, policy = read_sampling(table, [], **options), missing_policy(table, options["missing"])
+    fn, layout, direct, inner = _traced(statistic, table, sampling)
+    used = [c for c in table.columns if c.name in direct or (c.name in inner and policy(c) == "drop")]
+    complete = read_sampling(table, [column for column in used if column.is_numeric], **options)
+    if len(complete.weights) != len(sampling.weights):
+        fn, layout, *_ = _traced(statistic, table, complete)
+    return fn, layout, complete
+
+
+def _traced(statistic: Callable, table: Table, sampling: Sampling) -> tuple[Captured, Layout, set, set]:
+    """Also gives the columns that it read itself, and those that its fits read."""
+    found: list[Any] = []
+
+    def packed(data: Any, weights: Array) -> Array:
+        with inner_fits.recorded() as record:
+            layout, arrays = read_output(statistic(data, weights), smooth=False)
+        found[:] = layout, data.read if isinstance(data, Watched) else set(table.raw), record.read
+        status = first_failure(record.statuses) if record.statuses else CONVERGED
+        return jnp.concatenate([*(array.ravel() for array in arrays), jnp.asarray(status, float)[None]])
+
+    shape = jax.ShapeDtypeStruct(sampling.weights.shape, float)
+    # JAX's arrays take traced indices, and NumPy's take masks and NumPy's functions.
+    for library in (jnp, np):
+        data = whole_data(table, sampling, library)
+        try:
+            return capture(trace(lambda weights, data=data: packed(data, weights), shape)), *found  # type: ignore[return-value]
+        except (*UNTRACEABLE, jax.errors.NonConcreteBooleanIndexError) as error:
+            failure = error
+    raise untraceable("statistic") from failure
+
+
+def _check_smooth(fn: Captured, weights: Array, flat: Array, slopes: Array, layout: Layout) -> None:
+    def names(mask: Array) -> str:
+        return quoted(np.array(layout.names, object)[mask])
+
+    if (broken := ~np.isfinite(slopes).all(1)).any():
+        raise ValueError(
+            f"The derivative of {names(broken)} in w is not finite. A fit inside may be at a kink, as a "
+            "quantile is, or the unused branch of a jnp.where may be NaN."
+        )
+    if (rough := contradicted(fn, weights, flat, slopes)).any():
+        raise ValueError(
+            f"A finite change of w contradicts the derivative of {names(rough)}, so the errors would be "
+            "wrong. The statistic jumps (a quantile, a threshold or a match on fitted values), or hides w "
+            "from autodiff. Smooth that step."
+        )
+    if (idle := ~slopes.any(1)).any():
+        raise ValueError(
+            f"The statistic ignores w in {names(idle)}, which would get an error of 0. Weight every sum and "
+            "mean by w, pass freq_weights=w to every fit, and return no constants."
+        )
+
+
+def _failure(statistic: Callable, table: Table, sampling: Sampling, status: int, layout: Layout) -> FitError:
+    """Outside a transformation, a fit inside the statistic raises with its own diagnosis."""
+    with contextlib.suppress(*UNTRACEABLE):
+        statistic(whole_data(table, sampling, jnp), jnp.asarray(sampling.weights))
+    gappy = [
+        column.name for column in table.columns if column.is_numeric and sampling.select(column.missing).any()
+    ]
+    hint = f" Values are missing in {quoted(gappy)}." if gappy else ""
+    return FitError(
+        f"The statistic is not finite, or a fit inside it failed ({STATUSES[status]}).{hint} Check it on "
+        "these data, and start its fits nearer their optima.",
+        STATUSES[status],
+        layout.names,
+        None,
+    )

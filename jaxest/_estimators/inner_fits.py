@@ -1,0 +1,45 @@
+"""How the fits inside a statistic tell `jx.estimate` whether they converged, and which columns they read."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from jaxest._arrays import Array, is_traced
+from jaxest._inference.linearisation import Linearisation
+from jaxest._modelling.setup import Setup
+from jaxest._solving.verdict import CONVERGED
+
+
+@dataclasses.dataclass
+class Record:
+    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
+    statuses: list[Array] = dataclasses.field(default_factory=list)
+    read: set[Any] = dataclasses.field(default_factory=set)
+
+
+_record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[Record]:
+    token = _record.set(record := Record())
+    try:
+        yield record
+    finally:
+        _record.reset(token)
+
+
+def report(setup: Setup, status: Array, linear: Linearisation) -> Linearisation:
+    """A status cannot leave a `vmap` or a loop in the statistic, so there a failure makes the values NaN."""
+    if (record := _record.get()) is None or not is_traced(status):
+        return linear
+    record.read.update(column.name for piece in setup.pieces for column in piece.model.used)
+    if get_opaque_trace_state() == record.trace:
+        record.statuses.append(status)
+        return linear
+    return dataclasses.replace(linear, flat=linear.flat * jnp.where(status == CONVERGED, 1.0, jnp.nan))

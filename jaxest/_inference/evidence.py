@@ -1,0 +1,203 @@
+"""What the covariances are made from: each unit's score and, for a model, its information.
+
+All of it is in the coordinates of a linearisation's factor, and is computed on first use.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxest._arrays import Array, is_traced, namespace, to_host, transformed
+from jaxest._inference.laws import MASS_TOLERANCE, Law, second_derivatives
+from jaxest._inputs.sampling import Placement, Sampling
+from jaxest._inputs.wording import rows_phrase
+from jaxest._solving.moments import MomentProblem
+from jaxest._solving.problem import Columns, Problem, scores
+from jaxest._tracing.blocks import block_length
+from jaxest._tracing.taps import usable_taps
+
+
+class Evidence:
+    dispersion: Array = 1.0
+    """What the model's own covariances are multiplied by."""
+    residual_df: Array = np.float64(np.inf)
+
+    def __init__(self, scores: Callable[[], Array], size: int, free: Array) -> None:
+        """There are `size` coordinates. The factors n - k count `free` parameters, in all or for each."""
+        self._scores, self.size, self.free = scores, size, free
+
+    @functools.cached_property
+    def scores(self) -> Array:
+        return self._scores()
+
+    def pilot(self) -> Array:
+        """The series from which a lag length is chosen."""
+        return self.scores
+
+    def information(self, rows: Array) -> Array:
+        """One matrix for each of these rows, not weighted."""
+        raise NotImplementedError
+
+    @property
+    def total_information(self) -> Array:
+        """With a 1 on the diagonal for each coordinate that is held."""
+        return np.eye(self.size)
+
+    def blocks(self, n: int) -> Iterator[tuple[Array, Array]]:
+        """Runs of rows, each with its matrices."""
+        for rows, count in _runs(n, self.size**2):
+            yield rows[:count], self.information(rows)[:count]
+
+
+class JointEvidence(Evidence):
+    """Several members' coordinates side by side. A unit's information has a block for each."""
+
+    def __init__(self, members: Sequence[Evidence], places: Sequence[Placement], n: int) -> None:
+        self.members, self.places, self.n = members, places, n
+        free = np.concatenate([np.broadcast_to(member.free, member.size) for member in members])
+        super().__init__(lambda: self._joined([member.scores for member in members]), len(free), free)
+
+    def _joined(self, series: Sequence[Array]) -> Array:
+        parts = [
+            place.spread(np.arange(self.n), values.__getitem__) for place, values in zip(self.places, series)
+        ]
+        return namespace(parts).concatenate(parts, axis=1)
+
+    def pilot(self) -> Array:
+        return self._joined([member.pilot() for member in self.members])
+
+    def information(self, rows: Array) -> Array:
+        return _block_diagonal(
+            [place.spread(rows, m.information) for place, m in zip(self.places, self.members)]
+        )
+
+    @property
+    def total_information(self) -> Array:
+        return _block_diagonal([member.total_information for member in self.members])
+
+
+def _block_diagonal(blocks: Sequence[Array]) -> Array:
+    xp, ends = namespace(blocks), np.cumsum([block.shape[-1] for block in blocks])
+    margins = [
+        [(0, 0)] * (b.ndim - 1) + [(end - b.shape[-1], ends[-1] - end)] for b, end in zip(blocks, ends)
+    ]
+    return xp.concatenate([xp.pad(block, margin) for block, margin in zip(blocks, margins)], axis=-2)
+
+
+def _runs(n: int, width: int) -> Iterator[tuple[Array, int]]:
+    """Runs of one length, so that one program serves them all, and how many rows of each are new."""
+    length = n if transformed() else min(n, max(16, 8 * block_length(max(width, 256))))
+    for first in range(0, n, length):
+        yield np.minimum(np.arange(first, first + length), n - 1), min(length, n - first)
+
+
+class ModelEvidence(Evidence):
+    """A row's information is its expected one if the response's distribution is known, else the observed."""
+
+    def __init__(self, problem: Problem, x: Array, basis: Array, law: Law | None, sampling: Sampling) -> None:
+        super().__init__(lambda: scores(problem, x, basis), basis.shape[1], basis.shape[1])
+        self.problem, self.x, self.basis, self.law, self.sampling = problem, x, basis, law, sampling
+
+    def pilot(self) -> Array:
+        """The raw scores, but for those of intercepts (Newey and West, 1994)."""
+        return to_host(_pilot(self.problem, self.x))
+
+    def information(self, rows: Array) -> Array:
+        if not self.problem.per_row:
+            return self._whole_information[rows]
+        return self.by_row(_row_information, rows, self.basis)
+
+    @functools.cached_property
+    def _whole_information(self) -> Array:
+        return to_host(_whole_information(self.problem, self.law, self.x, self.basis))
+
+    def by_row(self, fn: Callable, rows: Array, *arguments: Array) -> Array:
+        """Calls one of the law's methods on these rows, and checks that each density sums to one."""
+        values, masses = to_host(_by_row(fn, self.problem, self.law, self.x, rows, arguments))
+        wrong = ~(abs(masses - 1) < MASS_TOLERANCE)
+        if is_traced(values):
+            return jnp.where(wrong.any(), np.nan, values)
+        if wrong.any() and np.isfinite(self.basis).all():
+            raise ValueError(
+                f"The density does not sum to one over its support: the sum is {masses[wrong][0]:.7g} in "
+                f"{rows_phrase(self.sampling.positions(rows[wrong][:1]))}. Include every constant in the "
+                "log-likelihood, and check support=. A censored response has no such support."
+            )
+        return values
+
+    def on_all_rows(self, fn: Callable, width: int, *arguments: Array) -> Iterator[tuple[Array, Array]]:
+        for rows, count in _runs(len(self.problem.weights), width):
+            yield rows[:count], self.by_row(fn, rows, *arguments)[:count]
+
+    @functools.cached_property
+    def expected(self) -> Array:
+        """The weighted sum of the rows' information, with that of the extra term."""
+        weights = self.sampling.weights
+        xp, blocks = namespace(weights, self.x, self.problem), self.blocks(len(weights))
+        total = sum(xp.tensordot(weights[rows], matrices, 1) for rows, matrices in blocks)
+        return (
+            total if self.problem.extra is None else total + to_host(_extra(self.problem, self.x, self.basis))
+        )
+
+    @property
+    def total_information(self) -> Array:
+        if self.law is None:
+            return np.eye(self.size)
+        return self.expected + namespace(self.basis).diag((self.basis == 0).all(0))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _by_row(fn: Callable, problem: Problem, law: Law, x: Array, rows: Array, arguments: tuple) -> tuple:
+    present = problem.weights[rows] != 0
+    chosen = jnp.where(present, rows, (problem.weights != 0).argmax())
+    values, masses = jax.vmap(
+        lambda i: fn(problem, law, x, tuple(column[i] for column in problem.columns), i, *arguments)
+    )(chosen)
+    return jnp.where(present, values.T, 0.0).T, masses
+
+
+def _row_information(problem: Problem, law: Law, x: Array, row: Columns, _: Array, basis: Array) -> tuple:
+    if law is not None:
+        return law.information(problem, x, basis, row)
+    bends = second_derivatives(lambda x: problem.model(problem.flat(x), *row), x, basis)
+    return -bends if problem.is_likelihood else bends, 1.0
+
+
+def simulated_row(problem: Problem, law: Law, x: Array, row: Columns, i: Array, key: Array) -> tuple:
+    return law.draw(
+        problem, x, row, jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), i)
+    )
+
+
+@jax.jit
+def _whole_information(problem: Problem, law: Law | None, x: Array, basis: Array) -> Array:
+    if law is not None:
+        return law.information(problem, x, basis, problem.columns)[0]
+    return second_derivatives(lambda x: problem.terms(x, problem.weights != 0), x, basis).T
+
+
+@jax.jit
+def _extra(problem: Problem, x: Array, basis: Array) -> Array:
+    return second_derivatives(problem.added, x, basis)
+
+
+@jax.jit
+def _pilot(problem: Problem, x: Array) -> Array:
+    flat, problem = problem.flat(x), dataclasses.replace(problem, chart=None)
+    raw = problem.scores(flat, jnp.eye(len(flat)))
+    taps = (
+        usable_taps(problem.model.program)
+        if problem.per_row and not isinstance(problem, MomentProblem)
+        else None
+    )
+    if taps is None or all(taps.shared):
+        return raw
+    slopes = jax.vmap(lambda row: taps.slopes(problem.model, flat, row))(problem.columns)
+    varying = jnp.stack([slope for slope, shared in zip(slopes, taps.shared) if not shared])
+    first = varying[:, (problem.weights != 0).argmax(), None]
+    constant = ((varying == first) | (problem.weights == 0)[:, None]).all((0, 1)) & first.any((0, 1))
+    return jnp.where(constant & ~constant.all(), 0.0, raw)

@@ -1,0 +1,42 @@
+"""From a frame and formulas to data with matrix columns."""
+
+from typing import Any
+
+from jaxest._inputs.coding import Design, Matrix
+from jaxest._inputs.table import Table
+
+
+def design(data: Any, /, **formulas: str) -> Design:
+    """A dict of the data's columns, and a matrix column for each of Formulaic's right-hand sides.
+
+    A matrix has an intercept unless its formula starts with "0 +". `jx.per` labels its coefficients.
+    Predictions and marginal effects rebuild it from the raw columns. A row with a missing source is NaN.
+
+    >>> import jaxest as jx
+    >>> data = jx.design({"y": [1, 2, 3, 6], "arm": ["a", "a", "b", "b"]}, x="arm")
+    >>> fit = jx.nls(lambda beta, row: row["x"] @ beta, jx.per("x"), data, response="y")
+    >>> fit.names, fit.flat.round(6)
+    (['theta[Intercept]', 'theta[arm[T.b]]'], array([1.5, 3. ]))
+    """
+    from formulaic.utils.context import capture_context
+
+    table, context = Table(data), dict(capture_context(1) or {})
+    if not table.is_flat_mapping or not formulas:
+        raise TypeError(
+            'jx.design takes a frame or a dict of columns, and formulas such as x="age + C(edu)".'
+        )
+    matrices = {}
+    for name, formula in formulas.items():
+        if not isinstance(formula, str):
+            raise TypeError(f'{name}= takes a formula such as "age + C(edu)", not {formula!r}.')
+        mentioned = {
+            word: value for word, value in context.items() if word in formula and word not in table.raw
+        }
+        matrices[name] = Matrix.learn(formula, table.raw, mentioned)
+    every = table.coding.matrices | matrices
+    for name in matrices.keys() & {source for matrix in every.values() for source in matrix.sources}:
+        raise ValueError(
+            f"The matrix {name!r} would replace a column that a formula reads. Give it another name."
+        )
+    built = {name: matrix.build(table.raw) for name, matrix in matrices.items()}
+    return Design(table.natives() | built, every)

@@ -1,0 +1,73 @@
+"""The user's functions of the parameters, captured as maps between flat vectors."""
+
+import numbers
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxest._arrays import Array, PyTree, to_host
+from jaxest._inputs.layout import Layout, Leaf
+from jaxest._inputs.trees import flatten
+from jaxest._solving.problem import along
+from jaxest._tracing.capture import Captured, capture
+from jaxest._tracing.fresh import trace
+
+Map = Callable[[Array], Array]
+"""A pytree that takes one flat vector to another."""
+
+
+def read_output(result: PyTree, *, smooth: bool) -> tuple[Layout, list[Array]]:
+    """The layout of what a function returned, and its arrays."""
+    structure, items = flatten(result)
+    for _, leaf in items:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
+            raise TypeError(
+                f"The function returns a {type(leaf).__name__}. Return numbers, such as its .params."
+            )
+    if not sum(np.size(leaf) for _, leaf in items):
+        raise ValueError("The function returns no numbers. Return a number, an array or a dict of them.")
+    if any(jnp.iscomplexobj(leaf) for _, leaf in items):
+        raise TypeError("The function returns complex numbers. Return their real and imaginary parts.")
+    if smooth and any(jnp.result_type(leaf).kind == "b" for _, leaf in items):
+        raise TypeError("The function returns True or False. Write the hypothesis a = b as a - b.")
+    leaves = (
+        Leaf(path if path[:1] not in ("", "[") else f"value{path}", np.shape(leaf)) for path, leaf in items
+    )
+    return Layout(structure, tuple(leaves)), [jnp.asarray(leaf, float) for _, leaf in items]
+
+
+def capture_function(
+    fn: Callable[[PyTree], PyTree], layout: Layout, *, smooth: bool
+) -> tuple[Captured, Layout]:
+    """`fn` on flat parameters with a flat output, and the layout of that output."""
+    if not callable(fn):
+        raise TypeError(
+            f'Expected a function of the parameters, such as lambda p: p["a"] - p["b"], not {fn!r}.'
+        )
+    layouts = []
+
+    def flat_output(flat: Array) -> Array:
+        found, arrays = read_output(fn(layout.tree(flat)), smooth=smooth)
+        layouts.append(found)
+        return jnp.concatenate([array.ravel() for array in arrays])
+
+    return capture(trace(flat_output, jax.ShapeDtypeStruct((layout.size,), np.float64))), layouts[-1]
+
+
+def linearised(fn: Map, flat: Array, directions: Array) -> tuple[Array, Array]:
+    """The value, and its derivatives along the columns of `directions`."""
+    value, slopes = to_host(_along(fn, flat, directions))
+    return value, slopes.T
+
+
+@jax.jit
+def _along(fn: Map, flat: Array, directions: Array) -> tuple[Array, Array]:
+    return along(fn, flat, directions)
+
+
+@jax.jit
+def on_each(fn: Map, rows: Array) -> Array:
+    largest = max(np.size(leaf) for leaf in jax.tree.leaves((fn, 0.0)))
+    return jax.lax.map(lambda row: fn(row), rows, batch_size=max(1, 2**22 // largest))

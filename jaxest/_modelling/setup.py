@@ -1,0 +1,178 @@
+"""From models, parameters and data to a problem."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest._arrays import Array, PyTree, is_traced
+from jaxest._inference.laws import Law
+from jaxest._inputs.coding import Coding
+from jaxest._inputs.columns import Column
+from jaxest._inputs.parameters import Parameters, read_parameters
+from jaxest._inputs.sampling import Sampling
+from jaxest._inputs.table import Table
+from jaxest._modelling.functions import capture_function
+from jaxest._modelling.parts import Part, Piece, read_part
+from jaxest._modelling.stacking import joined, stacked_problem, stacked_sampling, stacked_table
+from jaxest._solving.diagnosis import Labels
+from jaxest._solving.problem import Problem
+from jaxest._tracing.capture import Captured, capture
+from jaxest._tracing.fresh import trace
+
+_MOST_PARAMETERS = 5000
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    parameters: Parameters
+    problem: Problem
+    law: Law | None
+    sampling: Sampling
+    table: Table
+    pieces: tuple[Piece, ...]
+    unheld: "Setup | None" = None
+    """The setup that was traced, if this one fixes more entries."""
+
+    def labels(self, piece: Piece) -> Labels:
+        titles = [column.title for column in piece.model.used]
+        return Labels(self.parameters.layout.names, titles, piece.sampling.positions)
+
+    def on(self, tables: Sequence[Table], cluster: Sequence[Any]) -> "Setup":
+        """The models as they were, on other data, with the same levels and formulas."""
+        layout = self.parameters.layout
+        pieces = [
+            read_part(old.part, table.coded(old.table.coding, rebuild=True), layout, cluster, old)
+            for old, table in zip(self.pieces, tables)
+        ]
+        return _assembled(self.parameters, pieces, self.problem.extra, self.sampling.weighting == "prob")
+
+    def holding(self, init: PyTree) -> "Setup":
+        """The same, from an init that may fix more entries."""
+        parameters = read_parameters(init, as_start=True)
+        if parameters.layout.size == self.parameters.layout.size:
+            return dataclasses.replace(self, parameters=parameters)
+
+        def narrowed(fn: Any) -> Any:
+            def call(flat: Array, *rest: Array) -> Array:
+                return fn(self.parameters.flat_of(parameters.layout.tree(flat), "fix="), *rest)
+
+            if not isinstance(fn, Captured):
+                return fn
+            return capture(
+                trace(call, jax.ShapeDtypeStruct((parameters.layout.size,), float), *fn.arguments[1:])
+            )
+
+        def each(tree: PyTree) -> PyTree:
+            return jax.tree.map(narrowed, tree, is_leaf=lambda node: isinstance(node, Captured))
+
+        problem, law = each((dataclasses.replace(self.problem, chart=None), self.law))
+        # One of several parts is evaluated by itself only to explain a failure.
+        pieces = tuple(
+            dataclasses.replace(p, problem=each(p.problem)) if self.pieces[1:] else p for p in self.pieces
+        )
+        return Setup(parameters, _bounded(problem, parameters), law, self.sampling, self.table, pieces, self)
+
+
+def set_up(
+    parts: Sequence[Part],
+    tables: Sequence[Table],
+    init: PyTree,
+    *,
+    as_start: bool,
+    extra: Callable | None = None,
+    cluster: Sequence[Any] = (),
+) -> Setup:
+    has_prob_weights = any(part.prob_weights is not None for part in parts)
+    if len(parts) > 1:
+        cluster = [column for column in cluster if isinstance(column, str)]
+        parts = _with_plain_weights(parts) if has_prob_weights else parts
+    levels: dict[str, list[Any]] = {}
+
+    def entries_of(name: str) -> list[Any]:
+        owners = [table for table in tables if name in table.raw] or tables
+        owners[0].position(name, "jx.per")
+        if name in owners[0].coding.matrices:
+            return owners[0].coding.matrices[name].terms
+        if len(shape := owners[0].raw[name].shape) == 2:
+            return list(range(shape[1]))
+        columns = [table.raw[name] for table in owners]
+        return levels.setdefault(
+            name, (columns[0] if len(columns) == 1 else Column(name, joined(columns))).levels()
+        )
+
+    parameters = read_parameters(init, as_start=as_start, entries_of=entries_of)
+    _check_size(parameters)
+    coded = [
+        table.coded(Coding(table.coding.matrices, levels), rebuild=False) if levels else table
+        for table in tables
+    ]
+    pieces = [read_part(part, table, parameters.layout, cluster) for part, table in zip(parts, coded)]
+    trimmed = [_without_dropped_levels(table, piece.sampling, levels) for table, piece in zip(tables, pieces)]
+    if any(new is not old for new, old in zip(trimmed, tables)):
+        return set_up(parts, trimmed, init, as_start=as_start, extra=extra, cluster=cluster)
+    return _assembled(
+        parameters, pieces, None if extra is None else _extra(extra, parameters), has_prob_weights
+    )
+
+
+def _check_size(parameters: Parameters) -> None:
+    if not len(parameters.box()[0]):
+        raise ValueError("There are no free parameters: the fixed entries of the simplex settle the rest.")
+    if parameters.layout.size > _MOST_PARAMETERS:
+        raise ValueError(
+            f"init has {parameters.layout.size:,} free parameters, and the limit is {_MOST_PARAMETERS:,}: "
+            "the solver works with dense matrices. Hold some with jx.fixed, or absorb fixed effects first."
+        )
+
+
+def _with_plain_weights(parts: Sequence[Part]) -> list[Part]:
+    if any(part.freq_weights is not None for part in parts):
+        raise ValueError("The parts mix freq_weights= and prob_weights=. Use one kind for all of them.")
+    if any(part.prob_weights is not None and part.whole and not part.takes_weights for part in parts):
+        raise ValueError(
+            "prob_weights= cannot apply to one of several parts that has per_row=False. Drop it."
+        )
+    return [dataclasses.replace(part, freq_weights=part.prob_weights, prob_weights=None) for part in parts]
+
+
+def _without_dropped_levels(table: Table, sampling: Sampling, levels: dict[str, list[Any]]) -> Table:
+    """A level that occurs only in dropped rows must get no parameter."""
+    if not levels or is_traced(sampling.kept) or (rows := sampling.rows) is None:
+        return table
+    columns = [table.raw[name] for name in levels if name in table.raw]
+    kept = np.isin(np.arange(sampling.supplied), rows)
+    blanked = {
+        c.name: Column(c.name, c.as_series().where(kept)) for c in columns if c.levels(rows) != c.levels()
+    }
+    return table.with_columns(blanked) if blanked else table
+
+
+def _extra(extra: Callable, parameters: Parameters) -> Captured:
+    captured = capture_function(extra, parameters.layout, smooth=True)[0]
+    if captured.shape != (1,):
+        raise ValueError(f"extra= must return one number, not {captured.shape[0]}. Sum them.")
+    return capture(trace(lambda flat: captured(flat)[0], *captured.arguments))
+
+
+def _assembled(
+    parameters: Parameters, pieces: list[Piece], extra: Captured | None, has_prob_weights: bool
+) -> Setup:
+    problem, law, sampling, table = pieces[0].problem, pieces[0].law, pieces[0].sampling, pieces[0].table
+    if len(pieces) > 1:
+        sampling = stacked_sampling(pieces, has_prob_weights)
+        problem, law, table = stacked_problem(pieces, sampling), None, stacked_table(pieces)
+    problem = _bounded(dataclasses.replace(problem, extra=extra), parameters)
+    return Setup(parameters, problem, law, sampling, table, tuple(pieces))
+
+
+def _bounded(problem: Problem, parameters: Parameters) -> Problem:
+    lower, upper = parameters.box()
+    chart = (
+        None
+        if parameters.is_box
+        else capture(trace(parameters.entries, jax.ShapeDtypeStruct(lower.shape, float)))
+    )
+    return dataclasses.replace(problem, chart=chart, lower=lower, upper=upper)

@@ -1,0 +1,119 @@
+"""What the user's function may return, for each kind of estimator, and the arrays that are made of it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxest._arrays import Array
+from jaxest._inference.supports import Counts, Interval, Listed, Support
+from jaxest._inputs.trees import flatten
+
+
+class Given(NamedTuple):
+    """What a result is read against."""
+
+    response: Callable[[], Array]
+    sigma: Array | None
+    whole: bool
+    """Whether the function had whole columns."""
+
+
+class Returned(NamedTuple):
+    """Notes on a returned distribution."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+    support: Support | None
+    """None if a row has several numbers."""
+
+
+Kind = Callable[[Any, Given], tuple[list[Array], Any]]
+
+
+def _number(result: Any, wanted: str = "a number") -> Array:
+    if not isinstance(result, jax.Array | np.ndarray | np.number | float | int):
+        raise TypeError(f"The model must return {wanted}, not {type(result).__name__}.")
+    if jnp.iscomplexobj(result):
+        raise TypeError("The model returns complex numbers. Take the real part with jnp.real.")
+    return jnp.asarray(result, float)
+
+
+def loss(result: Any, given: Given) -> tuple[list[Array], None]:
+    return [_number(result)], None
+
+
+def squares(result: Any, given: Given) -> tuple[list[Array], None]:
+    """Half the squared residual, and the residual."""
+    mean, response = _number(result), given.response()
+    if mean.shape not in ((), response.shape):
+        raise ValueError(
+            f"The mean has shape {mean.shape}, but the response has shape {response.shape}. Make them match; "
+            "pass per_row=False if the function works on whole columns."
+        )
+    residual = response - mean if given.sigma is None else (response - mean) / given.sigma
+    return [residual**2 / 2, residual], None
+
+
+def moments(result: Any, given: Given) -> tuple[list[Array], None]:
+    pieces = [_number(leaf, "an array or a list of moments") for _, leaf in flatten(result)[1]]
+    lead = {piece.shape[: given.whole] for piece in pieces}
+    if len(lead) != 1 or (given.whole and lead == {()}):
+        raise ValueError(
+            "The function must return moments. With per_row=False, put the rows on the first axis."
+        )
+    return [jnp.concatenate([piece.reshape(*piece.shape[: given.whole], -1) for piece in pieces], -1)], None
+
+
+def likelihood(result: Any, given: Given) -> tuple[list[Array], Returned | None]:
+    """The term, and for a distribution also its arrays."""
+    if not hasattr(result, "log_prob"):
+        return [_number(result, "a number or a distribution")], None
+    leaves, structure = jax.tree.flatten(result)
+    arrays = {
+        i: jnp.asarray(leaf)
+        for i, leaf in enumerate(leaves)
+        if not isinstance(leaf, str | bool) and leaf is not result
+    }
+    shapes = {
+        i: jax.ShapeDtypeStruct(a.shape, float if a.dtype.kind == "f" else a.dtype) for i, a in arrays.items()
+    }
+    joined = jnp.concatenate([jnp.zeros(0), *(array.astype(float).ravel() for array in arrays.values())])
+    response = given.response()
+    if response.shape == () and result.event_shape:  # a stand-in for outcomes that do not exist yet
+        response = jnp.broadcast_to(response, result.event_shape) + jnp.nan
+    support = _support(result) if response.shape == () else None
+    notes = Returned(structure, tuple(shapes.get(i, leaf) for i, leaf in enumerate(leaves)), support)
+    return [_number(_log_density(result, response)), joined], notes
+
+
+def _log_density(distribution: Any, response: Array) -> Array:
+    """NumPyro checks the support only when validation is on, and its versions differ in that default."""
+    from numpyro.distributions import constraints
+
+    density = distribution.log_prob(response)
+    support = distribution.support
+    if support is None or constraints.is_dependent(support):
+        return density
+    return jnp.where(support(response), density, -jnp.inf)
+
+
+def _support(distribution: Any) -> Support:
+    """A set that holds the support. An end that varies with the row is left open."""
+    from numpyro.distributions import constraints
+
+    support = distribution.support
+    if support is None or constraints.is_dependent(support):
+        return Interval()
+    if isinstance(support, type(constraints.boolean)):
+        return Listed((0.0, 1.0))
+    ends = (getattr(support, name, None) for name in ("lower_bound", "upper_bound"))
+    low, high = (
+        float(end) if isinstance(end, int | float | np.number) else far
+        for end, far in zip(ends, (-np.inf, np.inf))
+    )
+    if not support.is_discrete:
+        return Interval(low, high)
+    return Listed(tuple(np.arange(low, high + 1).tolist())) if high - low < 64 else Counts()

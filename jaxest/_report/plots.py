@@ -1,0 +1,104 @@
+"""Plots of plain arrays. Each draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxest._arrays import Array
+
+_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""A label with dollar signs stays text."""
+
+
+def _axes(ax: Any, height: float = 4.0) -> Any:
+    import matplotlib.pyplot as plt
+
+    return ax if ax is not None else plt.subplots(figsize=(6.0, height), layout="constrained")[1]
+
+
+def _finished(ax: Any, x: str, y: str = "") -> Any:
+    ax.set_xlabel(x, **_TEXT)
+    ax.set_ylabel(y, **_TEXT)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def coefficients(
+    ax: Any, labels: Sequence[str], values: Array, limits: Array, null: Array, caption: str
+) -> Any:
+    """A dot and a bar for each label, from the top down. An open end is an arrow at the edge."""
+    ax, rows = _axes(ax, min(1.2 + 0.3 * len(labels), 20)), np.arange(len(labels))
+    (dots,) = ax.plot(values, rows, "o")
+    shown = np.append(limits, values)[np.isfinite(np.append(limits, values))]
+    margin = 0.1 * np.ptp(shown) or 1.0
+    ends = np.clip(limits, shown.min() - margin, shown.max() + margin)
+    ax.hlines(rows, *ends.T, color=dots.get_color())
+    for side, marker in enumerate("<>"):
+        if (is_open := np.isinf(limits[:, side])).any():
+            ax.plot(ends[is_open, side], rows[is_open], marker, color=dots.get_color())
+    if np.ptp(null) == 0:
+        ax.axvline(null[0], color="0.7", linewidth=1, zorder=0)
+    ax.set_yticks(rows, labels, **_TEXT)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    return _finished(ax, caption)
+
+
+def bands(ax: Any, x: Array, curves: Mapping[str, tuple[Array, Array]], x_label: str, y_label: str) -> Any:
+    """For each name, values and their n by 2 limits: a line in a band, or dots with bars where x repeats."""
+    ax, order = _axes(ax), np.argsort(x, kind="stable")
+    handles = []
+    for values, limits in curves.values():
+        x_sorted, values, (low, high) = x[order], values[order], limits[order].T
+        repeats = (x_sorted[1:] == x_sorted[:-1]) & ~np.isclose(values[1:], values[:-1], equal_nan=True)
+        is_line = x.dtype.kind not in "OUb" and not repeats.any()
+        handles += ax.plot(x_sorted, values, "-" if is_line else "o", markersize=3)
+        if is_line:
+            ax.fill_between(x_sorted, low, high, color=handles[-1].get_color(), alpha=0.25, linewidth=0)
+        else:
+            ax.vlines(x_sorted, low, high, color=handles[-1].get_color(), alpha=0.4)
+    if x.dtype.kind in "OU":
+        ax.set_xticks(ax.get_xticks(), [tick.get_text() for tick in ax.get_xticklabels()], **_TEXT)
+    if len(curves) > 1:
+        _legend(ax, handles, list(curves))
+    return _finished(ax, x_label, y_label)
+
+
+def _legend(ax: Any, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    # Matplotlib leaves out a label that starts with an underscore, so the texts are set afterwards.
+    for text, label in zip(ax.legend(handles, ["-"] * len(labels), frameon=False).get_texts(), labels):
+        text.set(text=label, **_TEXT)
+
+
+def panels(ax: Any, count: int) -> list[Any]:
+    import matplotlib.pyplot as plt
+
+    if ax is not None:
+        if np.size(ax) < count:
+            raise ValueError(f"There are {count} panels to draw. Pass ax= as that many axes.")
+        return list(np.ravel(ax)[:count])
+    rows, columns = -(-count // 3), min(count, 3)
+    figure = plt.figure(figsize=(1 + 3 * columns, 0.5 + 2.5 * rows), layout="constrained")
+    return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def curve(
+    ax: Any, x: Array, y: Array, x_label: str, y_label: str, *, level: Any = None, mark: Any = None
+) -> Any:
+    """A line, with a horizontal rule at `level` or the area beyond `mark` shaded."""
+    ax = _axes(ax)
+    ax.plot(x, y)
+    if level is not None:
+        ax.axhline(level, color="0.5", linewidth=1, linestyle="--")
+    if mark is not None:
+        ax.fill_between(x, y, where=x >= mark, alpha=0.3)
+        ax.axvline(mark, color="0.2", linewidth=1)
+    ax.set_ylim(bottom=0)
+    return _finished(ax, x_label, y_label)
+
+
+def rings(ax: Any, centre: Array, outlines: Mapping[str, Array], labels: Sequence[str]) -> Any:
+    ax = _axes(ax, 4.5)
+    _legend(ax, [ax.plot(*np.vstack([ring, ring[:1]]).T)[0] for ring in outlines.values()], list(outlines))
+    ax.plot(*centre, "k+")
+    return _finished(ax, *labels)

@@ -1,0 +1,173 @@
+"""Several estimates from the same rows as one."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxest._arrays import is_traced, namespace
+from jaxest._inference.covariances import Sandwich, trusts_the_model
+from jaxest._inference.linearisation import Linearisation
+from jaxest._inference.wald import Ranges
+from jaxest._inputs.layout import Layout
+from jaxest._inputs.sampling import Clusters, Placement, Sampling
+from jaxest._inputs.table import check_order
+from jaxest._inputs.trees import Structure
+from jaxest._inputs.wording import listing
+from jaxest._results.estimate import Estimate
+from jaxest._results.state import State
+from jaxest._sources.joint import Joint
+from jaxest._sources.origin import Origin
+from jaxest._tracing.scope import float64
+
+
+@float64
+def combine(estimates: Mapping[str, Estimate], *, cov: Any = None) -> Estimate:
+    """One `Estimate`, with the cross-covariances that come from the units' influences on each member.
+
+    The members must come from the same data, though they may have dropped or weighted rows differently. Its
+    `params` is a dict of theirs. `cov` is by default their sandwich, or HC0 if they have none.
+
+    >>> import jaxest as jx
+    >>> data = {"before": [1, 2, 3, 6], "after": [2, 4, 4, 8]}
+    >>> fits = {name: jx.m_estimate(lambda m, row: (row[name] - m) ** 2, 0.0, data) for name in data}
+    >>> print(f"{jx.combine(fits).delta(lambda p: p['after'] - p['before']).se:.3f}")
+    0.250
+    """
+    if (
+        not isinstance(estimates, Mapping)
+        or not estimates
+        or not all(isinstance(e, Estimate) for e in estimates.values())
+    ):
+        raise TypeError('jx.combine takes a dict of fits or estimates, such as {"a": first, "b": second}.')
+    members = [estimate._require_origin(f"Combining {name!r}") for name, estimate in estimates.items()]
+    states = [estimate._state.on_host() for estimate in estimates.values()]
+    # Functions of one fit share its coordinates.
+    keys = [id(estimate._state.origin.source) for estimate in estimates.values()]  # type: ignore[union-attr]
+    origins = dict(zip(keys, members))
+    owners = tuple(map(list(origins).index, keys))
+    sampling, places = _shared_units(list(origins.values()), list(estimates))
+    source = Joint(tuple(origins.values()), places, tuple(state.maps for state in states), owners)
+    origin = Origin(source, sampling, members[0].inputs, Sandwich("HC0"))
+    origin = _under_their_covariance(origin, members) if cov is None else origin.under(cov)
+
+    xp = namespace([(state.linear, state.layout, state.ranges) for state in states])
+    ranges = Ranges(
+        *(xp.concatenate([getattr(state.ranges, end) for state in states]) for end in ("low", "high"))
+    )
+    null = xp.concatenate([xp.broadcast_to(state.null, state.layout.size) for state in states])
+    state = State(
+        _layout(list(estimates), states), _stacked(states, owners), ranges, null=null, title="Joint estimate"
+    )
+    return Estimate._of(state.under(origin))
+
+
+def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Sampling, tuple[Placement, ...]]:
+    samplings, tables = [origin.sampling for origin in origins], [origin.inputs.table for origin in origins]
+    first, n = samplings[0], samplings[0].supplied
+    if any(sampling.supplied != n for sampling in samplings):
+        raise ValueError(
+            f"{listing(names)} come from data of {listing([f'{s.supplied:,}' for s in samplings])} rows. "
+            "Give each the same data, and choose its rows with freq_weights= of 0 and 1."
+        )
+    for table in tables[1:]:
+        check_order(tables[0] and tables[0].index, table and table.index, "one estimate's data")
+    is_counted = [
+        s.weighting == "freq" and not is_traced(s) and (s.weights * (s.weights - 1)).any() for s in samplings
+    ]
+    alike = len({s.weighting for s in samplings}) == 1 or not any(s.weighting == "prob" for s in samplings)
+    if is_traced(samplings):
+        alike = all(s.weighting is None and s.kept is None for s in samplings) or all(
+            s.weights is first.weights for s in samplings
+        )
+    if alike and all(first.has_units_of(sampling) for sampling in samplings):
+        return first, (Placement(),) * len(origins)
+    if is_traced(samplings) or any(s.groups is not None or s.strata is not None for s in samplings):
+        raise ValueError(
+            "Estimates with groups, parts or traced weights must have the same units to be combined."
+        )
+
+    rows = [sampling.positions(np.arange(len(sampling.weights))) for sampling in samplings]
+    counts = np.zeros(n)
+    for own, sampling in zip(rows, samplings):
+        counts[own] = np.maximum(counts[own], sampling.copies)
+    if any(is_counted) and any(
+        (s.copies * (s.copies - counts[own])).any() for own, s in zip(rows, samplings)
+    ):
+        raise ValueError(
+            "The estimates count the same row a different number of times. Give them the same freq_weights=."
+        )
+    kept = np.flatnonzero(counts)
+    places = tuple(
+        Placement(np.searchsorted(kept, own).clip(0, len(kept) - 1), np.nan_to_num(s.weights / counts[own]))
+        for own, s in zip(rows, samplings)
+    )
+    return Sampling(
+        counts[kept], (), kept if len(kept) < n else None, n, "freq" if any(is_counted) else None
+    ), places
+
+
+def _under_their_covariance(origin: Origin, members: Sequence[Origin]) -> Origin:
+    plain = Sandwich("HC0")
+    chosen = [m for m in members if not trusts_the_model(m.covariance) and m.covariance != plain]
+    if not chosen:
+        is_one = all(m.covariance == members[0].covariance and m.source is members[0].source for m in members)
+        sampling = dataclasses.replace(origin.sampling, clusters=())
+        return dataclasses.replace(
+            origin, sampling=sampling, covariance=members[0].covariance if is_one else plain
+        )
+    first = chosen[0]
+    if any(m.covariance != first.covariance or not _same_clusters(m, first) for m in chosen):
+        raise ValueError(
+            "The estimates have different covariances. Choose one for all with jx.combine(..., cov=)."
+        )
+    if origin.sampling.has_units_of(first.sampling):
+        sampling = dataclasses.replace(origin.sampling, clusters=first.sampling.clusters)
+    else:
+        sampling = origin.sampling.clustered_by(None, first.inputs.cluster)
+    return Origin(origin.source, sampling, first.inputs, first.covariance)
+
+
+def _same_clusters(one: Origin, other: Origin) -> bool:
+    pairs = zip(one.inputs.cluster, other.inputs.cluster)
+    return len(one.sampling.clusters) == len(other.sampling.clusters) and all(
+        a.traced or b.traced or np.array_equal(*(Clusters.of(c.labels, "").codes for c in (a, b)))
+        for a, b in pairs
+    )
+
+
+def _layout(names: Sequence[str], states: Sequence[State]) -> Layout:
+    def path(name: str, own: str) -> str:
+        return name + own.removeprefix("value") if own.split("[")[0] in ("", "value") else f"{name}.{own}"
+
+    layouts = [state.layout for state in states]
+    leaves = (
+        dataclasses.replace(leaf, path=path(str(name), leaf.path))
+        for name, own in zip(names, layouts)
+        for leaf in own.leaves
+    )
+    fixed = namespace(layouts).concatenate([layout.fixed_values for layout in layouts])
+    return Layout(
+        Structure(tuple(names), tuple(layout.structure for layout in layouts)), tuple(leaves), fixed
+    )
+
+
+def _stacked(states: Sequence[State], owners: Sequence[int]) -> Linearisation:
+    linears = [state.linear for state in states]
+    xp = namespace(linears)
+
+    def by_owner(blocks: Sequence[Any]) -> Any:
+        widths = [
+            max(b.shape[1] for b, owner in zip(blocks, owners) if owner == i) for i in range(max(owners) + 1)
+        ]
+        before = [sum(widths[:owner]) for owner in owners]
+        return xp.concatenate(
+            [xp.pad(b, [(0, 0), (n, sum(widths) - n - b.shape[1])]) for b, n in zip(blocks, before)]
+        )
+
+    flat, barred = (
+        xp.concatenate([getattr(linear, name) for linear in linears]) for name in ("flat", "barred")
+    )
+    factor, void = (by_owner([getattr(linear, name) for linear in linears]) for name in ("factor", "void"))
+    return dataclasses.replace(linears[0], flat=flat, factor=factor, void=void, barred=barred)

@@ -1,0 +1,214 @@
+"""Tests on an estimate: Wald's, and on a fit the likelihood ratio, the score and the information matrix."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxest._arrays import Array, choose, is_traced, namespace
+from jaxest._inference import wald
+from jaxest._inference.covariances import ClusterSandwich, Meat, Sandwich, reference_df, trusts_the_model
+from jaxest._inference.hac import HAC
+from jaxest._inference.information_test import MOST_PARAMETERS, entry_test, trace_test
+from jaxest._inference.laws import Density
+from jaxest._inference.linearisation import Linearisation
+from jaxest._inference.restricted_tests import bounds_under_null, design_effects, ratio_test, score_test
+from jaxest._inference.weighting import inverse_root
+from jaxest._inputs.wording import quoted
+from jaxest._modelling.functions import Map
+from jaxest._results.state import State
+from jaxest._results.test import Test
+from jaxest._solving.restrictions import Surroundings, linearised, restricted_optimum, whitening
+from jaxest._solving.verdict import CONVERGED
+from jaxest._sources.optimum import Optimum
+from jaxest._sources.origin import Origin
+
+IS_ZERO = "the function is zero"
+_NOTHING = "The function does not change with the free parameters here, so there is nothing to test."
+
+
+def wald_test(restrictions: State, hypothesis: str = IS_ZERO) -> Test:
+    linear = restrictions.linear
+    outcome = wald.joint_test(linear)
+    if (
+        is_traced(outcome, restrictions.code)
+        or restrictions.code != CONVERGED
+        or not np.isnan(outcome.statistic)
+    ):
+        return Test(outcome, "Wald", hypothesis)
+    if linear.barred.any():
+        raise ValueError(
+            "There is no Wald test of "
+            f"{quoted(np.array(restrictions.layout.names, object)[linear.barred])}, which depends on a "
+            'parameter on a bound or at a kink. Use method="lr", or the bootstrap.'
+        )
+    raise ValueError(_NOTHING if outcome.df == 0 else _singular(outcome.df))
+
+
+def _singular(count: int) -> str:
+    return (
+        f"The {count} restrictions cannot be tested together: they contradict each other, or their "
+        "covariance is singular, as it is when there are no more clusters than restrictions. Test fewer at "
+        "once."
+    )
+
+
+class Null(NamedTuple):
+    """The optimum under the restrictions `fn` = 0, in the solver's coordinates."""
+
+    fn: Map
+    x: Array
+    near: Array
+    value: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Tester:
+    origin: Origin
+    source: Optimum
+    around: Surroundings
+
+    @classmethod
+    def of(cls, origin: Origin, source: Optimum) -> "Tester":
+        if not is_traced(source.solution) and source.at_kink.any():
+            raise ValueError(
+                "The fit is at a kink or an edge of the support, where likelihood-ratio and score "
+                "statistics are not chi-square. Use the bootstrap."
+            )
+        return cls(origin, source, Surroundings.of(source.problem, source.solution))
+
+    def null(self, fn: Map) -> Null:
+        source, around = self.source, self.around
+        values, slopes = linearised(source.problem, fn, around.start, around.axes)
+        if not is_traced(slopes) and not (np.isfinite(values).all() and whitening(slopes)[1].any()):
+            raise ValueError(
+                _NOTHING if np.isfinite(values).all() else "The function is not finite at the estimate."
+            )
+        found, is_met = restricted_optimum(source.problem, fn, source.solution, around, source.limits)
+        if not is_traced(is_met) and not is_met:
+            raise ValueError(
+                "No optimum was found at which the function is zero. Check that the restrictions agree "
+                "with each other and with the bounds, or fit the smaller model and pass that Fit."
+            )
+        return Null(fn, found.x, found.near, found.value)
+
+    def restricted(
+        self, null: Null, at_estimate: Linearisation, method: str, hypothesis: str = IS_ZERO
+    ) -> Test:
+        """`at_estimate` is the restrictions' linearisation at the fit."""
+        problem, axes = self.source.problem, self.around.axes
+        slopes = linearised(problem, null.fn, null.near, axes)[1]
+        pinned, held, inwards = bounds_under_null(problem, null.x, axes, slopes)
+        bounds, notes = pinned.sum(), []
+        if not is_traced(bounds) and bounds > 1:
+            raise ValueError(
+                f"The null puts {bounds} parameters on bounds, where the statistic has no standard "
+                "distribution. Test one at a time, or use a parametric bootstrap: refit data from the "
+                "smaller fit's .simulate()."
+            )
+        if not is_traced(bounds) and bounds:
+            notes.append("The null is on a bound, so the reference is an even mixture with one df fewer.")
+        if method == "lr":
+            return self.ratio(null.value, whitening(slopes)[1].sum(), at_estimate, bounds, hypothesis, notes)
+        outcome = score_test(self._step(null, held), inwards, bounds)
+        if not is_traced(outcome) and self.source.status == CONVERGED and np.isnan(outcome.statistic):
+            raise ValueError(
+                f'There is no score test, since the information is singular under the null. Use method="lr". '
+                f"{_singular(outcome.df) * (not trusts_the_model(self.origin.covariance))}"
+            )
+        if not trusts_the_model(self.origin.covariance):
+            notes.append("The score's variance is the fit's kind of sandwich, taken under the null.")
+        return Test(outcome, "Score", hypothesis, tuple(notes))
+
+    def ratio(
+        self,
+        value: Array,
+        count: Array,
+        linear: Linearisation,
+        bounds: Array,
+        hypothesis: str,
+        notes: list[str],
+    ) -> Test:
+        gain, reference = value - self.source.solution.value, (linear.df, 1.0)
+        eager = not is_traced(gain, linear)
+        if eager and gain < -1e-6 * self.around.unit - 1e-11 * abs(value):
+            raise ValueError(
+                f"The restricted model fits better, by {-gain:.3g}. Either it is not nested in this one, or "
+                "this fit is only a local optimum: fit again with starts=."
+            )
+        if trusts_the_model(self.origin.covariance):
+            scale, unevenness = self.origin.evidence().dispersion, 1.0
+        else:
+            if eager and linear.barred.any():
+                raise ValueError(
+                    "The restriction concerns a parameter with no error, so the ratio cannot be rescaled "
+                    'by the sandwich. Use method="score".'
+                )
+            (scale, unevenness), reference = (
+                design_effects(linear),
+                wald.Restrictions.of(linear).reference(linear),
+            )
+            if not eager or abs(scale - 1) + abs(unevenness - 1) > 1e-6:
+                notes = [
+                    *notes,
+                    f"Rescaled by the sandwich (Rao-Scott){f': divided by {scale:.4g}' if eager else ''}.",
+                ]
+            if eager and unevenness > 1 + 1e-6:
+                notes.append(f"For the p-value, it and its df are also divided by {unevenness:.4g}.")
+        name = "Likelihood-ratio" if self.source.problem.is_likelihood else "Ratio"
+        return Test(
+            ratio_test(gain, count, scale, unevenness, reference, bounds), name, hypothesis, tuple(notes)
+        )
+
+    def _step(self, null: Null, held: Array) -> Linearisation:
+        """How far a scoring step from the null would move the restrictions."""
+        source, sampling, covariance = self.source, self.origin.sampling, self.origin.covariance
+        xp, axes = namespace(null.near, self.around), self.around.axes
+        stuck = whitening(axes * held[:, None])[0] @ (axes * held[:, None])
+        basis, filler = axes - axes @ stuck.T @ stuck, self.around.unit * stuck.T @ stuck
+        gradient, observed, outer = source.curvature_at(null.near, basis)
+
+        root = inverse_root((outer if covariance.needs == "likelihood" else observed) + filler)
+        if covariance.needs == "law" or is_traced(root) or np.isnan(root).any():
+            # Away from the estimate the observed information need not be positive definite.
+            spare = source.evidence_at(null.near, basis, sampling).expected if source.law else outer
+            is_sound = xp.isfinite(root).all() & (covariance.needs != "law")
+            root = choose(
+                is_sound, root, inverse_root(spare + filler) * (1.0 if "scale" in source.offers else np.nan)
+            )
+        factor = linearised(source.problem, null.fn, null.near, basis @ root.T)[1]
+        evidence = source.evidence_at(null.near, basis @ root.T, sampling)
+        is_trusted = trusts_the_model(covariance)
+        meat = (
+            Meat(evidence.dispersion * np.eye(len(root)))
+            if is_trusted
+            else covariance.meat(evidence, sampling)
+        )
+        step, none = -factor @ root @ gradient, np.zeros((len(factor), 0))
+        df = reference_df(sampling, evidence)
+        return Linearisation(step, factor, meat, df, none, np.zeros(len(factor), bool)).under(meat, df)
+
+
+def information_test(origin: Origin, source: Optimum) -> Test:
+    if "likelihood" not in source.offers or source.status != CONVERGED or source.at_kink.any():
+        raise ValueError("The information-matrix test needs a regular fit from jx.mle, with no extra term.")
+    evidence, sampling, covariance = source.evidence(origin.sampling), origin.sampling, origin.covariance
+    is_dependent = bool(sampling.clusters) or isinstance(covariance, HAC)
+    if (
+        isinstance(source.law, Density)
+        and evidence.size <= MOST_PARAMETERS
+        and not is_dependent
+        and sampling.weighting != "prob"
+    ):
+        outcome, note = entry_test(evidence), "Of every entry, with their covariance under the fitted model."
+    else:
+        kind = (
+            ClusterSandwich("CR1") if sampling.clusters else covariance if is_dependent else Sandwich("HC0")
+        )
+        outcome = trace_test(evidence, kind, reference_df(sampling, evidence))
+        note = "Of the trace of the outer product times the inverse information, on the log scale."
+    if outcome.df == 0:
+        raise ValueError(
+            "The two matrices are equal whatever the data, as in a saturated model: there is nothing to test."
+        )
+    return Test(outcome, "Information-matrix", "the model is correctly specified", (note,))

@@ -1,0 +1,162 @@
+"""A function of the parameters in each row."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest._arrays import Array, is_traced, namespace
+from jaxest._inputs.columns import Column
+from jaxest._inputs.groups import Mask, group_width
+from jaxest._inputs.layout import Layout, Leaf
+from jaxest._inputs.sampling import Sampling
+from jaxest._inputs.table import Table, option_column
+from jaxest._inputs.wording import rows_phrase
+from jaxest._modelling.model import Model
+from jaxest._modelling.rows import Predictions, RowValues, read_row_function
+from jaxest._report import plots
+from jaxest._report.report import Report
+from jaxest._results import descriptions
+from jaxest._results.estimate import Estimate
+from jaxest._results.state import State
+from jaxest._sources.origin import Inputs, Origin
+from jaxest._tracing.scope import float64
+
+_MOST_PRINTED = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    table: Table
+    positions: Array
+    read: list[Any]
+    """The raw columns that the function depends on."""
+
+
+@jax.tree_util.register_pytree_node_class
+class Prediction(Estimate):
+    """An `Estimate` with the rows on the first axis of each value. It comes from `.predict()`."""
+
+    _rows: _Rows | None = None
+
+    @float64
+    def with_cov(self, kind: Any) -> "Prediction":
+        """The same predictions under another covariance."""
+        changed = super().with_cov(kind)
+        changed._rows = self._rows
+        return changed
+
+    @float64
+    def plot(self, x: Any = None, level: float = 0.95, *, ax: Any = None) -> Any:  # type: ignore[override]
+        """Draws the predictions and their pointwise intervals, and returns Matplotlib's axes.
+
+        `x` is a column's name, or an array with one value for each prediction. By default it is the one
+        column that varies among those read, or else the row's number.
+        """
+        self._require_single(".plot()")
+        leaves, limits, first = self._state.layout.leaves, self.conf_int(level), 0
+        curves: dict[str, tuple[Array, Array]] = {}
+        for leaf in leaves:
+            entries = first + np.arange(leaf.free).reshape(leaf.shape[0], -1)
+            names = Leaf(leaf.path, leaf.shape[1:]).labels()
+            curves |= {name: (self.flat[own], limits[own]) for name, own in zip(names, entries.T)}
+            first += leaf.free
+        label, values = self._abscissa(x, leaves[0].shape[0])
+        return plots.bands(ax, values, curves, label, f"prediction and {100 * level:g}% interval")
+
+    def _abscissa(self, x: Any, n: int) -> tuple[str, Array]:
+        rows = self._rows
+        if x is None:
+            columns = [] if rows is None else [rows.table.raw[name] for name in rows.read]
+            varying = [c for c in columns if len(c.shape) > 1 or len(c.levels()) > 1]
+            if len(varying) != 1 or len(varying[0].shape) > 1:
+                return "row", np.arange(n)
+            x = varying[0].name
+        if isinstance(x, str) and rows is not None:
+            return x, _plotted(option_column(rows.table, x, "x=", None))[rows.positions]
+        return str(getattr(x, "name", None) or ""), _plotted(option_column(None, x, "x=", n))
+
+    @float64
+    def _report(self) -> Report:
+        return descriptions.estimate_report(self._state.on_host(), self._table(0.95, None), _MOST_PRINTED)
+
+
+def _plotted(column: Column) -> Array:
+    values = column.as_series().to_numpy()
+    return values.astype(str) if values.dtype.kind in "Ob" else values
+
+
+def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | None) -> Prediction:
+    inputs, sampling = origin.inputs, origin.sampling
+    if data is None:
+        table = fitted_table(inputs, ".predict()")
+    else:
+        table = Table(data).coded(inputs.coding, rebuild=True) if inputs.coding.is_active else Table(data)
+    group = (
+        None
+        if data is None or sampling.groups is None
+        else option_column(table, inputs.group, "group=", None)
+    )
+    width = group_width(group) if group else sampling.width
+    model, value = read_row_function(fn, state.layout, table, width)
+    if data is not None:
+        n = table.count_rows(model.used)
+        sampling = Sampling(np.ones(n), (), None, n, None)
+        sampling = sampling.grouped_by(group, width) if group and width else sampling
+    complete = ~gaps(model, sampling, inputs, may_drop=True)
+    values = RowValues.of(model, dataclasses.replace(sampling, weights=complete))
+    complete = complete if values.places is None else complete[values.places[0]]
+
+    positions = sampling.kept if values.places is None else sampling.rows
+    labels = None if positions is None or is_traced(positions) else tuple(positions.tolist())
+    leaves = (
+        Leaf(leaf.path, (len(complete), *leaf.shape), labels and (labels, *[None] * len(leaf.shape)))
+        for leaf in value.leaves
+    )
+    sizes = tuple(leaf.free for leaf in value.leaves)
+    mapped = state.mapped(
+        Predictions(values, complete, sizes), Layout(value.structure, tuple(leaves)), scale, "Predictions"
+    )
+    prediction = Prediction._of(
+        mapped.checked(namespace(complete).concatenate([(~complete).repeat(n) for n in sizes]))
+    )
+    matrices, used = (
+        table.coding.matrices,
+        [column.name for column in model.used if not isinstance(column, Mask)],
+    )
+    read = {name for own in used for name in (matrices[own].sources if own in matrices else [own])}
+    prediction._rows = _Rows(
+        table, np.arange(len(complete)) if positions is None else positions, [*read & table.raw.keys()]
+    )
+    return prediction
+
+
+def fitted_table(inputs: Inputs, action: str) -> Table:
+    if inputs.table is None:
+        raise ValueError(
+            f"A fit to traced data keeps no columns for {action}. Call it inside the transformation."
+        )
+    return inputs.table
+
+
+def gaps(model: Model, sampling: Sampling, inputs: Inputs, *, may_drop: bool) -> Array:
+    """The units that lack a column that is read. It raises unless the fit's policy lets them pass."""
+    absent = np.zeros(len(sampling.weights), bool)
+    for column in model.used:
+        policy = (
+            inputs.missing if isinstance(inputs.missing, str) else inputs.missing.get(column.name, "raise")
+        )
+        if policy == "keep" or column.traced or is_traced(sampling) or not column.missing.any():
+            continue
+        lacking = sampling.gather(column.missing).reshape(len(absent), -1)
+        if not (may_drop and policy == "drop") and (counted := lacking.T & (sampling.weights > 0)).any():
+            rows = sampling.gather(np.arange(sampling.supplied)).reshape(len(absent), -1)[counted.T]
+            raise ValueError(
+                f"Values are missing (NaN or null) in {column.title}, {rows_phrase(np.unique(rows))}, which "
+                'the function reads. Fill them in, leave those rows out, or fit with missing="keep" for '
+                "that column."
+            )
+        absent |= lacking.any(1)
+    return absent

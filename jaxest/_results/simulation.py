@@ -1,0 +1,53 @@
+"""Data whose response is drawn from a fit."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxest._arrays import Array, is_traced, namespace
+from jaxest._inference.covariances import NO_LAW
+from jaxest._inference.evidence import simulated_row
+from jaxest._inputs.columns import Column
+from jaxest._resampling.schemes import key_data
+from jaxest._results.prediction import fitted_table
+from jaxest._sources.optimum import Optimum
+from jaxest._sources.origin import Origin
+
+
+def simulate(origin: Origin, source: Optimum, seed: Any) -> Any:
+    sampling, table = origin.sampling, fitted_table(origin.inputs, ".simulate()")
+    if source.law is None or not source.problem.per_row:
+        raise ValueError(f".simulate() {NO_LAW}")
+    if (
+        sampling.weighting == "freq"
+        and not is_traced(sampling)
+        and (sampling.weights * (sampling.weights - 1)).any()
+    ):
+        raise ValueError(
+            ".simulate() draws one response a row, but under freq_weights= a row stands for several. "
+            "Repeat the rows, and fit without the weights."
+        )
+    evidence = source.evidence_at(source.solution.x, np.zeros((len(source.solution.x), 0)), sampling)
+    blocks = [values for _, values in evidence.on_all_rows(simulated_row, 1, key_data(seed))]
+    xp, column = namespace(blocks, sampling), table.raw[origin.inputs.response]
+    drawn = xp.where((sampling.weights > 0), xp.concatenate(blocks).T, np.nan).T
+    if sampling.kept is not None:  # a dropped row has no draw
+        drawn = xp.concatenate([drawn, np.nan * drawn[:1]])[_places(sampling.kept, sampling.supplied)]
+    return table.as_data(
+        column.name, drawn if is_traced(drawn) else _like(column, drawn, table.coding.levels.get(column.name))
+    )
+
+
+def _places(kept: Array, n: int) -> Array:
+    places = np.full(n, len(kept))
+    places[kept] = np.arange(len(kept))
+    return places
+
+
+def _like(column: Column, drawn: Array, levels: list[Any] | None) -> Array:
+    if levels is not None:
+        return np.array([*levels, None], object)[np.nan_to_num(drawn, nan=-1).astype(int)]
+    kind = column.raw.dtype.kind
+    if kind not in "biu" or (drawn % 1 != 0).any():
+        return drawn
+    return drawn.astype(bool if kind == "b" and np.isin(drawn, [0, 1]).all() else np.int64)

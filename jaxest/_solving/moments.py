@@ -1,0 +1,98 @@
+"""The problem of the generalised method of moments: a quadratic form in the summed moments."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxest._arrays import Array
+from jaxest._solving.problem import Columns, Problem, along
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MomentProblem(Problem):
+    """Minimises |whitener @ sum_i w_i (g_i - centre)|^2 / 2, where the model gives a row's moments g."""
+
+    whitener: Array = None
+    centre: Array = None
+    whitener_of: Callable[[Array, Array], Array] | None = None
+    """From the rows' moments and weights, if the whitener is continuously updated."""
+
+    @property
+    def is_sum_of_squares(self) -> bool:
+        return True
+
+    def moments(self, x: Array, columns: Columns, present: Array) -> Array:
+        return self.on_rows(self.model, x, columns, present) - present[:, None] * self.centre
+
+    def _whitened(self, x: Array, present: Array) -> Array:
+        moments = self.moments(x, self.columns, present)
+        whitener = self.whitener if self.whitener_of is None else self.whitener_of(moments, self.weights)
+        return whitener @ (self.weights @ moments)
+
+    def terms(self, x: Array, present: Array) -> Array:
+        """Each row's own quadratic form, which shows its size and whether it is finite."""
+        whitened = self.moments(x, self.columns, present) @ self.whitener.T
+        return self.total_weight * (whitened**2).sum(1) / 2
+
+    def objective(self, x: Array, present: Array) -> Array:
+        return (self._whitened(x, present) ** 2).sum() / 2 + self.added(x)
+
+    def gradient(self, x: Array, columns: Columns, weights: Array, present: Array) -> tuple[Array, ...]:
+        """Of the plain sum of the moments, which is finite if each moment's is."""
+        return (jax.grad(lambda x: (weights @ self.moments(x, columns, present)).sum())(x),)
+
+    def slopes(self, points: Array) -> tuple[Array, Array]:
+        return jax.lax.map(lambda x: jax.value_and_grad(self.objective)(x, self.weights != 0), points)
+
+    def _totals(self, x: Array, basis: Array) -> tuple[Array, Array, Array]:
+        """After whitening: the summed moments, their k by m derivatives, and their summed outer products."""
+
+        def block(columns: Columns, weights: Array) -> tuple[Array, Array, Array]:
+            moments, pull = jax.vjp(lambda x: self.moments(x, columns, weights != 0), x)
+            # Reverse mode sums over the rows as it goes, so no n by m by k array is formed.
+            (jacobian,) = jax.vmap(lambda row: pull(weights[:, None] * row))(self.whitener)
+            whitened = moments @ self.whitener.T
+            return weights @ whitened, (jacobian @ basis).T, (whitened.T * weights) @ whitened
+
+        return self.over_blocks(block, len(self.whitener))
+
+    def sums(self, x: Array, basis: Array) -> tuple[Array, ...]:
+        total, slopes, spread = self._totals(x, basis)
+        if self.whitener_of is None:
+            pull = total @ self.whitener
+
+            def block(columns: Columns, weights: Array) -> tuple[Array, Array]:
+                def pulled(x: Array) -> Array:
+                    return weights @ self.moments(x, columns, weights != 0) @ pull
+
+                return along(jax.grad(pulled), x, basis)
+
+            value, (gradient, bends) = total @ total / 2, self.over_blocks(block, len(x) * len(total))
+            hessian = bends @ basis + slopes @ slopes.T
+        else:
+            objective = jax.value_and_grad(lambda x: (self._whitened(x, self.weights != 0) ** 2).sum() / 2)
+            (value, gradient), (_, bends) = along(objective, x, basis)
+            hessian = bends @ basis
+        n = self.total_weight
+        return value, n * spread.trace() / 2, gradient, hessian, slopes @ spread @ slopes.T
+
+    def normal_equations(self, x: Array, basis: Array) -> Array:
+        if self.whitener_of is None:
+            both = jnp.vstack(self._totals(x, basis)[:2])
+        else:
+            both = jnp.vstack(along(lambda x: self._whitened(x, self.weights != 0), x, basis))
+        return both @ both.T
+
+    def scores(self, x: Array, basis: Array) -> Array:
+        """-G' W g for each row's moments g, with the Jacobian G of their sum."""
+        return (
+            -self.moments(x, self.columns, self.weights != 0) @ (self._totals(x, basis)[1] @ self.whitener).T
+        )
+
+
+@jax.jit
+def row_moments(problem: MomentProblem, x: Array) -> Array:
+    return problem.moments(x, problem.columns, problem.weights != 0)

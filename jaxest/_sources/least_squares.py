@@ -1,0 +1,48 @@
+"""The optimum of a sum of squares, whose errors have an unknown or a known variance."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import numpy as np
+
+from jaxest._arrays import Array, namespace, to_host
+from jaxest._inference.covariances import residual_df
+from jaxest._inference.evidence import ModelEvidence
+from jaxest._inference.laws import Gaussian
+from jaxest._inputs.sampling import Sampling
+from jaxest._sources.optimum import Optimum
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LeastSquares(Optimum):
+    log_sigmas: Array
+    """The weighted sum of the logs of the rows' relative errors."""
+    is_absolute: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def title(self) -> str:
+        return "Least-squares fit"
+
+    @property
+    def offers(self) -> Collection[str]:
+        return {"leverage", "scale", "law"}
+
+    @property
+    def rss(self) -> Array:
+        return 2 * to_host(self.solution.value)
+
+    def likelihood(self, sampling: Sampling) -> tuple[Array, int]:
+        """Of normal errors. An unknown variance is maximised over, and counts as a parameter."""
+        n, k = to_host(sampling).nobs, self.solution.x.shape[-1]
+        misfit = self.rss if self.is_absolute else n * (1 + namespace(self.rss, n).log(self.rss / n))
+        return -(misfit + n * np.log(2 * np.pi)) / 2 - to_host(self.log_sigmas), k + (not self.is_absolute)
+
+    def evidence_at(self, x: Array, basis: Array, sampling: Sampling) -> ModelEvidence:
+        evidence = super().evidence_at(x, basis, sampling)
+        if not self.is_absolute and self.law is not None:
+            evidence.residual_df = residual_df(sampling, len(x), "The residual variance")
+            evidence.dispersion = self.rss / evidence.residual_df
+            evidence.law = Gaussian(self.law.position, evidence.dispersion)
+        return evidence

@@ -1,0 +1,146 @@
+"""The optimum of the generalised method of moments."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxest._arrays import Array, namespace, to_host
+from jaxest._inference.evidence import ModelEvidence
+from jaxest._inference.reference import wald_tail
+from jaxest._inference.wald import Outcome
+from jaxest._inference.weighting import Weigher, in_steps
+from jaxest._inputs.sampling import Sampling
+from jaxest._resampling.refits import Refits, as_replicate, mapped_refits
+from jaxest._resampling.schemes import draw_weights
+from jaxest._solving.gauss_newton import descend, normal_equations
+from jaxest._solving.moments import MomentProblem, row_moments
+from jaxest._solving.newton import Limits
+from jaxest._solving.solve import solve
+from jaxest._solving.verdict import CONVERGED, STALLED, Solution
+from jaxest._sources.optimum import ACCURACY, Optimum
+from jaxest._sources.origin import Origin, Run
+
+_TITLES = {1: "One-step", 2: "Two-step", "iterate": "Iterated", "cue": "Continuously updated"}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How the estimate was made."""
+
+    first_whitener: Array
+    weigher: Weigher
+    steps: Any = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Moments(Optimum):
+    problem: MomentProblem
+    plan: Plan
+    whitener: Array
+    """With `centre`, for inference: after more than one step, that of the moments at the final estimate."""
+    centre: Array
+    bread_root: Array
+    """Of inv(G' W G)."""
+
+    @property
+    def surplus(self) -> int:
+        return self.whitener.shape[-1] - self.solution.x.shape[-1]
+
+    @property
+    def title(self) -> str:
+        return f"{_TITLES[self.plan.steps]} GMM" if self.surplus else "Method of moments"
+
+    @property
+    def offers(self) -> Collection[str]:
+        return ()
+
+    @property
+    def root(self) -> Array:
+        return self.bread_root
+
+    @property
+    def j_test(self) -> Outcome:
+        statistic = 2 * to_host(self.solution.value)
+        infinite = 0 * statistic + np.inf
+        p_value = wald_tail(statistic, 1.0 * self.surplus, infinite)
+        return Outcome(statistic, np.full(np.shape(statistic), self.surplus), p_value, infinite)
+
+    @property
+    def _final(self) -> MomentProblem:
+        return dataclasses.replace(self.problem, whitener=self.whitener, whitener_of=None)
+
+    def evidence_at(self, x: Array, basis: Array, sampling: Sampling) -> ModelEvidence:
+        return _MomentEvidence(dataclasses.replace(self._final, centre=self.centre), x, basis, None, sampling)
+
+    def curvature_at(self, x: Array, basis: Array) -> tuple[Array, Array, Array]:
+        products = normal_equations(self._final, x, basis)
+        return products[0, 1:], products[1:, 1:], products[1:, 1:]
+
+    def replicates(self, origin: Origin, run: Run) -> Refits:
+        """Every step is taken again, on moments that are zero at the estimate (Hall and Horowitz, 1996)."""
+        problem, plan, weights = self.problem, self.plan, origin.sampling.weights
+        centre = weights @ to_host(row_moments(problem, self.solution.x)) / weights.sum() * (self.surplus > 0)
+        problem = dataclasses.replace(problem, whitener=plan.first_whitener, whitener_of=None, centre=centre)
+        unit, finest = self.error_scales(origin)
+        start, limits = self.inner_start(origin.inputs.parameters), self.refit_limits(finest)
+        goal = ACCURACY / 100 * finest * unit**0.5
+        flat, status = mapped_refits(_quick_refit, (problem, plan, start, goal), None, *run)
+        for i in np.flatnonzero(status != CONVERGED):
+            drawn = problem.reweighted(np.asarray(draw_weights(run.scheme, np.array([i])), float)[0])
+            flat[i], status[i] = as_replicate(_full_refit(drawn, plan, start, limits))
+        return Refits(flat, status)
+
+
+class _MomentEvidence(ModelEvidence):
+    def pilot(self) -> Array:
+        return to_host(row_moments(self.problem, self.x))
+
+
+class _Arrival(NamedTuple):
+    x: Array
+    status: Array
+
+
+def _quick_refit(shared: tuple[MomentProblem, Plan, Array, Array], weights: Array, _: None) -> Refits:
+    problem, plan, start, goal = shared
+
+    def arrive(problem: MomentProblem, start: Array, goal: Array = goal) -> _Arrival:
+        found = descend(problem, start, goal, most_steps=50)
+        return _Arrival(found.x, jnp.where(found.arrived, CONVERGED, STALLED).astype(int))
+
+    first = problem.reweighted(weights)
+    # The first weight matrix has the user's units, in which this is the size of the moments' noise.
+    noise = (
+        weights @ (first.moments(start, first.columns, weights != 0) @ first.whitener.T) ** 2
+    ).mean() ** 0.5
+    found = arrive(first, start, goal if plan.steps == 1 else 1e-2 * goal * noise)
+    found = in_steps(first, found, plan.weigher, plan.steps, arrive, 10 * goal)[1]
+    return Refits(problem.flat(found.x), found.status)
+
+
+def _full_refit(problem: MomentProblem, plan: Plan, start: Array, limits: Limits) -> Solution:
+    def settle(problem: MomentProblem, start: Array) -> Solution:
+        return solve(problem, start, limits)
+
+    found = in_steps(problem, settle(problem, start), plan.weigher, plan.steps, settle, limits.tol)[1]
+    return as_root(problem, found)
+
+
+def as_root(problem: MomentProblem, found: Solution) -> Solution:
+    """With as many moments as parameters, a minimum inside the bounds that is not a root is no answer."""
+    xp, failed = namespace(found), found.status != CONVERGED
+    if len(problem.whitener) == len(found.x):
+        whitened = to_host(row_moments(problem, found.x)) @ problem.whitener.T
+        weights = to_host(problem.weights)
+        missed = ((weights @ whitened) ** 2).sum() > 1e-6 * (weights @ whitened**2).sum() + 1e-24
+        failed |= missed & ~found.at_bound.any()
+    status = xp.where(failed & (found.status == CONVERGED), STALLED, found.status)
+    return found._replace(
+        status=status, undetermined=found.undetermined | (failed & ~found.undetermined.any())
+    )

@@ -1,0 +1,112 @@
+"""Every estimator with every covariance, as the manual's table says."""
+
+import functools
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxest as jx
+from tests.models import unit_normal
+
+rng = np.random.default_rng(0)
+X = np.c_[np.ones(60), rng.normal(size=60)]
+DATA = {"x": X, "y": X @ [1, 2] + rng.normal(size=60), "g": np.arange(60) // 5, "row": np.arange(60)}
+HALVES = [{name: column[half] for name, column in DATA.items()} for half in (slice(30), slice(30, 60))]
+
+
+def term(b, row):
+    return unit_normal(row["x"] @ b, row["y"])
+
+
+def least_squares(data, w):
+    return jnp.linalg.solve((data["x"].T * w) @ data["x"], (data["x"].T * w) @ data["y"])
+
+
+# All of these are the same regression.
+ESTIMATORS = {
+    "`mle`": lambda **o: jx.mle(term, np.zeros(2), DATA, response="y", support="real", **o),
+    "`mle` with no distribution": lambda **o: jx.mle(term, np.zeros(2), DATA, **o),
+    "`mle` with `group=`": lambda **o: jx.mle(
+        lambda b, r: term(b, r).sum(), np.zeros(2), DATA, group="row", **o
+    ),
+    "`mle` with `per_row=False`": lambda **o: jx.mle(
+        lambda b, d, w: w @ term(b, d), np.zeros(2), DATA, per_row=False, **o
+    ),
+    "`mle` in parts": lambda **o: jx.mle([(term, half) for half in HALVES], np.zeros(2), **o),
+    "`m_estimate`": lambda **o: jx.m_estimate(lambda b, row: -7 * term(b, row), np.zeros(2), DATA, **o),
+    "`nls`": lambda **o: jx.nls(lambda b, row: row["x"] @ b, np.zeros(2), DATA, response="y", **o),
+    "`gmm`": lambda **o: jx.gmm(lambda b, row: row["x"] * (row["y"] - row["x"] @ b), np.zeros(2), DATA, **o),
+    "`estimate`": lambda **o: jx.estimate(least_squares, DATA, **o),
+}
+COVARIANCES = {
+    "observed": ["observed"],
+    "expected": ["expected"],
+    "opg": ["opg"],
+    "HC0, HC1": ["HC0", "HC1"],
+    "HC2, HC3": ["HC2", "HC3"],
+    "CR0, CR1, CR1S": [jx.Cluster("g", kind=kind) for kind in ("CR0", "CR1", "CR1S")],
+    "CR2, CR3": [jx.Cluster("g", kind=kind) for kind in ("CR2", "CR3")],
+    "HAC": [jx.HAC(2)],
+}
+
+
+def documented():
+    lines = (Path(__file__).parents[2] / "docs" / "inference.md").read_text(encoding="utf-8").splitlines()
+    heading, _, *rows = (
+        [cell.strip() for cell in line.strip("|").split("|")]
+        for line in lines[next(i for i, line in enumerate(lines) if line.startswith("| estimator |")) :][
+            : len(ESTIMATORS) + 2
+        ]
+    )
+    return {(row[0], column): cell != "raises" for row in rows for column, cell in zip(heading[1:], row[1:])}
+
+
+@functools.cache
+def reference(cov):
+    return ESTIMATORS["`mle`"](cov=cov)
+
+
+@pytest.mark.parametrize("column", COVARIANCES)
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_cell(name, column):
+    for cov in COVARIANCES[column]:
+        if not documented()[name, column]:
+            for call in (
+                lambda cov=cov: ESTIMATORS[name](cov=cov),
+                lambda cov=cov: ESTIMATORS[name]().with_cov(cov),
+            ):
+                with pytest.raises(ValueError, match="needs"):
+                    call()
+            continue
+        found, expected = ESTIMATORS[name](cov=cov), reference(cov)
+        residual_sd = np.linalg.norm(DATA["y"] - X @ expected.params) / 58**0.5
+        scale = residual_sd if name == "`nls`" and column in ("observed", "expected") else 1
+        is_centred = name == "`mle` in parts" and column.startswith("HC")
+        assert_allclose(found.se, scale * expected.se, rtol=0.03 if is_centred else 1e-6)
+        assert_allclose(ESTIMATORS[name]().with_cov(cov).cov, found.cov, rtol=1e-6)
+
+        slope = found.delta(lambda b: 2 * b[1])
+        assert_allclose([slope.params, slope.se], [2 * expected.params[1], 2 * found.se[1]], rtol=1e-6)
+        wald = found.test(lambda b: b[1] - 2)
+        assert_allclose(wald.p_value, found.summary(null=2).p_value.iloc[1], rtol=1e-6)
+        assert "std. error" in str(found)
+        if isinstance(found, jx.Fit):
+            # The objective is quadratic, so the tests differ only in where they take the scores' variance.
+            ratio, score = (found.test(lambda b: b[1] - 2, method) for method in ("lr", "score"))
+            plain = found.with_cov("observed") if column == "opg" else found
+            assert_allclose(ratio.p_value, plain.test(lambda b: b[1] - 2).p_value, rtol=1e-6)
+            assert_allclose(
+                score.statistic, wald.statistic, rtol=1e-6 if column in ("observed", "expected") else 0.5
+            )
+
+    if documented()[name, column]:
+        boot = slope.bootstrap(20)
+        assert_allclose(
+            boot.replicates[3, 0],
+            2 * np.polyfit(X[:, 1], DATA["y"], 1, w=boot.weights(3) ** 0.5)[0],
+            atol=1e-4,
+        )
+        assert np.isfinite(boot.conf_int()).all() and ("Block" in str(boot)) == (column == "HAC")
