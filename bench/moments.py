@@ -76,7 +76,7 @@ class _PoissonIV(gmm.NonlinearIVGMM):
 
 
 def run_gmm(options):
-    heading("Iterated GMM with errors, from zeros", "model", *COLUMNS)
+    heading("Two-step GMM with errors, from zeros and the identity", "model", *COLUMNS)
     for name, is_count, y, x, z in _gmm_cases():
         start = np.zeros(x.shape[1])
 
@@ -85,7 +85,7 @@ def run_gmm(options):
             return row["z"] * (row["y"] - (jnp.exp(eta) if is_count else eta))
 
         def ours(data={"y": y, "x": x, "z": z}, start=start, moments=moments):  # noqa: B006
-            fit = jx.gmm(moments, start, data, steps="iterate", tol=1e-4)
+            fit = jx.gmm(moments, start, data)
             return fit.params, fit.se
 
         def statsmodels(y=y, x=x, z=z, start=start, is_count=is_count):
@@ -94,14 +94,20 @@ def run_gmm(options):
                 if is_count
                 else gmm.LinearIVGMM(y, x, z)
             )
-            fit = model.fit(start, maxiter=3, optim_args={"disp": 0}, wargs={"centered": False})
+            fit = model.fit(
+                start,
+                maxiter=2,
+                inv_weights=np.eye(z.shape[1]),
+                optim_args={"disp": 0},
+                wargs={"centered": False},
+            )
             return fit.params, fit.bse
 
         def delicatessen(y=y, x=x, z=z, start=start, is_count=is_count):
             fit = GMMEstimator(
-                lambda beta: z.T * (y - (np.exp(x @ beta) if is_count else x @ beta)),
+                lambda theta: z.T * (y - (np.exp(x @ theta) if is_count else x @ theta)),
                 start,
-                overid_tolerance=1e-4,
+                overid_maxiter=1,
             )
             fit.estimate()
             return fit.theta, np.diag(fit.variance) ** 0.5

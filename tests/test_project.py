@@ -40,7 +40,9 @@ def test_the_readme_shows_the_quickstart_and_its_output():
     assert output_of(code) == shown
 
 
-@pytest.mark.parametrize("page", ["fitting", "inference", "bootstrap"])
+@pytest.mark.parametrize(
+    "page", ["fitting", "inference", "information", "tests", "effects", "moments", "pipelines", "bootstrap"]
+)
 def test_the_examples_of_a_page_run(page):
     assert "std. error" in output_of("\n".join(blocks(ROOT / "docs" / f"{page}.md", "python")))
 

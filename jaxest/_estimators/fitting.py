@@ -84,9 +84,11 @@ class _Estimator:
         inputs = Inputs(table, columns, parameters, response, part.group, part.missing, table.coding, refit)
         origin = Origin(source, sampling, inputs, covariance)
 
-        converged, eager = source.status == CONVERGED, not is_traced(source.solution)
-        failure = None if not eager or converged else _failure(setup, source, explain=self.throw)
-        linear = source.linearisation(trusted=converged | (self.throw and eager))
+        eager = not is_traced(source.solution)
+        failure = (
+            None if not eager or source.status == CONVERGED else _failure(setup, source, explain=self.throw)
+        )
+        linear = source.linearisation(is_trusted=self.throw and eager)
         if self.throw:
             linear = inner_fits.report(setup, source.status, linear)
         state = State(parameters.layout, linear, Ranges(parameters.low, parameters.high))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace, to_host, transformed
-from jaxest._inference.laws import MASS_TOLERANCE, Law, second_derivatives
+from jaxest._inference.laws import MASS_TOLERANCE, Gaussian, Law, second_derivatives
 from jaxest._inputs.sampling import Placement, Sampling
 from jaxest._inputs.wording import rows_phrase
 from jaxest._solving.moments import MomentProblem
@@ -37,6 +37,13 @@ class Evidence:
     def pilot(self) -> Array:
         """The series from which a lag length is chosen."""
         return self.scores
+
+    is_rank_one = False
+    """Whether each row's information is a multiple of its score's outer product."""
+
+    def information_along(self, directions: Array) -> Array:
+        """For each row, its information along a direction of its own."""
+        raise NotImplementedError
 
     def information(self, rows: Array) -> Array:
         """One matrix for each of these rows, not weighted."""
@@ -90,7 +97,7 @@ def _block_diagonal(blocks: Sequence[Array]) -> Array:
 
 def _runs(n: int, width: int) -> Iterator[tuple[Array, int]]:
     """Runs of one length, so that one program serves them all, and how many rows of each are new."""
-    length = n if transformed() else min(n, max(16, 8 * block_length(max(width, 256))))
+    length = n if transformed() else min(n, max(16, 16 * block_length(max(width, 16))))
     for first in range(0, n, length):
         yield np.minimum(np.arange(first, first + length), n - 1), min(length, n - first)
 
@@ -110,6 +117,18 @@ class ModelEvidence(Evidence):
         if not self.problem.per_row:
             return self._whole_information[rows]
         return self.by_row(_row_information, rows, self.basis)
+
+    @property
+    def is_rank_one(self) -> bool:  # type: ignore[override]
+        taps = usable_taps(self.problem.model.program) if self.problem.per_row else None
+        return (taps is not None and len(taps.shared) == 1) or (
+            self.problem.per_row and isinstance(self.law, Gaussian)
+        )
+
+    def information_along(self, directions: Array) -> Array:
+        arguments = (self.basis, directions) if transformed() else jax.device_put((self.basis, directions))
+        parts = [values for _, values in self.on_all_rows(_information_along, 1, *arguments)]
+        return namespace(parts).concatenate(parts)
 
     @functools.cached_property
     def _whole_information(self) -> Array:
@@ -153,11 +172,11 @@ class ModelEvidence(Evidence):
 @functools.partial(jax.jit, static_argnums=0)
 def _by_row(fn: Callable, problem: Problem, law: Law, x: Array, rows: Array, arguments: tuple) -> tuple:
     present = problem.weights[rows] != 0
-    chosen = jnp.where(present, rows, (problem.weights != 0).argmax())
+    chosen = jnp.where(present, rows, rows[present.argmax()])
     values, masses = jax.vmap(
         lambda i: fn(problem, law, x, tuple(column[i] for column in problem.columns), i, *arguments)
     )(chosen)
-    return jnp.where(present, values.T, 0.0).T, masses
+    return jnp.where(present, values.T, 0.0).T, jnp.where(present, masses, 1.0)
 
 
 def _row_information(problem: Problem, law: Law, x: Array, row: Columns, _: Array, basis: Array) -> tuple:
@@ -165,6 +184,13 @@ def _row_information(problem: Problem, law: Law, x: Array, row: Columns, _: Arra
         return law.information(problem, x, basis, row)
     bends = second_derivatives(lambda x: problem.model(problem.flat(x), *row), x, basis)
     return -bends if problem.is_likelihood else bends, 1.0
+
+
+def _information_along(
+    problem: Problem, law: Law, x: Array, row: Columns, i: Array, basis: Array, directions: Array
+) -> tuple:
+    matrix, mass = _row_information(problem, law, x, row, i, (basis @ directions[i])[:, None])
+    return matrix[0, 0], mass
 
 
 def simulated_row(problem: Problem, law: Law, x: Array, row: Columns, i: Array, key: Array) -> tuple:

@@ -28,6 +28,11 @@ def _inflations(leverages: Array, power: float) -> tuple[Array, Array, Array]:
     """The leverages' eigenvalues and vectors, and the powers of 1 less those values."""
     xp = namespace(leverages)
     values, vectors = xp.linalg.eigh(xp.nan_to_num(leverages))
+    return values, vectors, _powers(values, power)
+
+
+def _powers(values: Array, power: float) -> Array:
+    xp = namespace(values)
     if not is_traced(values) and power % 1 and (values > 1 + 1e-8).any():
         raise ValueError(
             "HC2 and CR2 cannot apply: without one of the units, the observed information is not positive "
@@ -35,7 +40,7 @@ def _inflations(leverages: Array, power: float) -> tuple[Array, Array, Array]:
         )
     # A direction that one unit alone determines has a score of zero, which stays so.
     alone = abs(1 - values) <= 1e-8
-    return values, vectors, xp.where(alone, 0.0, xp.where(alone, 1.0, 1 - values) ** -power)
+    return xp.where(alone, 0.0, xp.where(alone, 1.0, 1 - values) ** -power)
 
 
 def _exactly_inflated(leverages: Array, scores: Array, power: float) -> Array:
@@ -60,6 +65,11 @@ def inflated_rows(evidence: Evidence, sampling: Sampling, power: float) -> Array
     """Each row's score. With frequency weights the unit is one observation."""
     (root, inverse), scores = _roots(evidence), sampling.centred(evidence.scores)
     shares = sampling.weights if sampling.weighting == "prob" else np.ones(len(scores))
+    if evidence.is_rank_one and sampling.strata is None:  # the score is then the leverage's one eigenvector
+        white = scores @ inverse.T
+        sizes = namespace(white).einsum("ij,ij->i", white, white)
+        leverages = evidence.information_along(white @ inverse) * shares / (sizes + (sizes == 0))
+        return scores * _powers(leverages, power)[:, None]
     parts = [
         _inflated(inverse @ matrices @ inverse.T * shares[rows, None, None], scores[rows] @ inverse.T, power)
         for rows, matrices in evidence.blocks(len(scores))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import narwhals as nw
 import numpy as np
 
@@ -32,6 +33,10 @@ class Column:
         """The values as an array of their own type, with missing ones as NaN or None."""
         if self.traced:
             return self.source
+        if (type(self.source) is np.ndarray and self.source.dtype != object) or isinstance(
+            self.source, jax.Array
+        ):
+            return np.asarray(self.source)  # asking Narwhals would cost a small fit a tenth of its time
         source = nw.from_native(self.source, eager_only=True, allow_series=True, pass_through=True)
         if isinstance(source, nw.Series | nw.DataFrame):
             source = source.to_numpy()

@@ -209,7 +209,8 @@ def read_sampling(
         given = freq_weights if weighting == "freq" else prob_weights
         column = option_column(table, given, f"{weighting}_weights=", n)
         weights = _checked_weights(column)
-        gaps.append((column, column.missing, "drop" if policy(column) == "drop" else "raise"))
+        if policy(column) == "drop" or not column.traced:
+            gaps.append((column, column.missing, "drop" if policy(column) == "drop" else "raise"))
     gaps += [(column, column.missing, policy(column)) for column in used]
     for column in (option_column(table, given, "cluster=", n) for given in cluster):
         if policy(column) == "drop" and not column.traced:
@@ -255,9 +256,9 @@ def missing_policy(table: Table, missing: str | Mapping[Any, str]) -> Callable[[
 
 def _checked_weights(column: Column) -> Array:
     weights = column.floats
+    if column.traced:  # an infinite one fails the fit by itself
+        return jnp.where(weights < 0, np.nan, weights)
     invalid = (weights < 0) | (weights == np.inf)
-    if column.traced:
-        return namespace(weights).where(invalid, np.nan, weights)
     if invalid.any():
         raise ValueError(
             f"Weights must be finite and not negative, but {column.title} is {weights[invalid][0]} in "

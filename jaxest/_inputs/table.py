@@ -26,7 +26,7 @@ class Table:
         self.index = _pandas_index(data)
         self.coding = Coding(data.matrices if isinstance(data, Design) else {})
         self._frame: Any = None
-        frame = nw.from_native(data, pass_through=True)
+        frame = None if isinstance(data, dict) else nw.from_native(data, pass_through=True)
         if isinstance(frame, nw.LazyFrame):
             frame = frame.collect()
         if isinstance(frame, nw.DataFrame):

@@ -15,6 +15,7 @@ from jaxest._solving.steps import nudged
 
 _DAMPINGS = np.append(0.0, np.logspace(-16, 0, 129))
 _MOST_STEPS = 2000
+_MOST_UPHILL = 30
 
 
 class _Approach(NamedTuple):
@@ -76,6 +77,12 @@ def descend(problem: Problem, start: Array, goal: Array = None, most_steps: int 
         fall, blur = products[0, 0] - found[0, 0], 100 * EPS * products[0, 0]
         ratio = xp.where(xp.isfinite(found).all() & (predicted > 0), (fall + blur) / predicted, -1.0)
         length = norm(candidates[first])
+        if problem.residual is None:
+            # Weights that ignore the moments' units make a narrow valley. The length of the step that is left
+            # does not depend on them (Deuflhard's natural monotonicity).
+            whole = norm(candidates[0])
+            is_nearer = _whole_step(found, divisor) < whole - length / 2
+            ratio = xp.where(is_nearer & (state.steps < _MOST_UPHILL), 1.0, ratio)
         is_linear = state.is_linear & (abs(found - products)[1:, 1:] <= 1e-12 * scale * scale[:, None]).all()
         radius = xp.where(
             ratio > 0.75, xp.where(is_linear, 1e6, 2) * length, length / xp.where(ratio > 0.25, 1, 4)
@@ -96,3 +103,10 @@ def descend(problem: Problem, start: Array, goal: Array = None, most_steps: int 
     radius, yes = xp.where(size > 0, size, 100 * products[0, 0] ** 0.5), xp.asarray(True)
     first = _Approach(start, products, 0 * start, radius, xp.zeros((), int), usable, ~yes, yes)
     return while_loop(lambda state: state.proceed, advance, first)
+
+
+def _whole_step(products: Array, divisor: Array) -> Array:
+    """The scaled length of a Gauss-Newton step. It is infinite on a plateau."""
+    xp, scaled = namespace(products), products[1:, 1:] / divisor / divisor[:, None]
+    curvature, axes = xp.linalg.eigh(xp.where(xp.isfinite(products).all(), scaled, 0.0))
+    return xp.where(curvature[0] > 1e-15, norm((products[0, 1:] / divisor) @ axes / curvature), np.inf)

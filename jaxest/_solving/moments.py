@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxest._arrays import Array
 from jaxest._solving.problem import Columns, Problem, along
+from jaxest._tracing.taps import usable_taps
 
 
 @jax.tree_util.register_dataclass
@@ -51,13 +52,32 @@ class MomentProblem(Problem):
         """After whitening: the summed moments, their k by m derivatives, and their summed outer products."""
 
         def block(columns: Columns, weights: Array) -> tuple[Array, Array, Array]:
-            moments, pull = jax.vjp(lambda x: self.moments(x, columns, weights != 0), x)
-            # Reverse mode sums over the rows as it goes, so no n by m by k array is formed.
-            (jacobian,) = jax.vmap(lambda row: pull(weights[:, None] * row))(self.whitener)
-            whitened = moments @ self.whitener.T
-            return weights @ whitened, (jacobian @ basis).T, (whitened.T * weights) @ whitened
+            moments = self.moments(x, columns, weights != 0)
+            whitened, slopes = moments @ self.whitener.T, (self._jacobian(x, columns, weights) @ basis).T
+            return weights @ moments, slopes, jnp.tensordot(whitened * weights[:, None], whitened, (0, 0))
 
-        return self.over_blocks(block, len(self.whitener))
+        total, slopes, spread = self.over_blocks(block, 5 * len(self.whitener))
+        return self.whitener @ total, slopes, spread
+
+    def _jacobian(self, x: Array, columns: Columns, weights: Array) -> Array:
+        """Of the summed moments, after whitening. Neither way forms an n by m by k array."""
+        if not self.per_row or (taps := usable_taps(self.model.program)) is None:
+            pull = jax.vjp(lambda x: self.moments(x, columns, weights != 0), x)[1]
+            return jax.vmap(lambda row: pull(weights[:, None] * row))(self.whitener)[0]
+        flat, to_x = jax.vjp(self.flat, x)
+
+        def one(row: Columns) -> tuple[list[Array], list[Array]]:
+            values = taps.values(self.model, flat, row)
+            return jax.jacfwd(lambda values: taps.term(self.model, values, row))(values), taps.slopes(
+                self.model, flat, row
+            )
+
+        pairs = zip(*jax.vmap(one, axis_size=len(weights))(self.counted(columns, weights != 0)))
+        parts = [
+            jnp.tensordot((change * weights[:, None]) @ self.whitener.T, slope, (0, 0))
+            for change, slope in pairs
+        ]
+        return jax.vmap(to_x)(sum(parts))[0]
 
     def sums(self, x: Array, basis: Array) -> tuple[Array, ...]:
         total, slopes, spread = self._totals(x, basis)
@@ -66,7 +86,7 @@ class MomentProblem(Problem):
 
             def block(columns: Columns, weights: Array) -> tuple[Array, Array]:
                 def pulled(x: Array) -> Array:
-                    return weights @ self.moments(x, columns, weights != 0) @ pull
+                    return (weights * (self.moments(x, columns, weights != 0) * pull).sum(1)).sum()
 
                 return along(jax.grad(pulled), x, basis)
 

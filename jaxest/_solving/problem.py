@@ -55,13 +55,17 @@ class Problem:
     def reweighted(self, weights: Array) -> Self:
         return dataclasses.replace(self, weights=weights, total_weight=weights.sum(), may_skip_rows=True)
 
+    def counted(self, columns: Columns, present: Array) -> Columns:
+        """With a present row in place of each other one. Masking a term leaves 0 * NaN in its gradient."""
+        return tuple(_stand_in(column, present) for column in columns) if self.may_skip_rows else columns
+
     def on_rows(self, fn: Captured, x: Array, columns: Columns, present: Array) -> Array:
         """`fn` of each row. A row that is not present gives 0, whatever its data hold."""
         flat = self.flat(x)
         if self.per_row:
-            if self.may_skip_rows:  # masking the term alone would leave 0 * NaN in its gradient
-                columns = tuple(_stand_in(column, present) for column in columns)
-            values = jax.vmap(lambda row: fn(flat, *row), axis_size=len(present))(columns)
+            values = jax.vmap(lambda row: fn(flat, *row), axis_size=len(present))(
+                self.counted(columns, present)
+            )
         else:
             values = fn(flat, *columns)
         return jnp.where(present, values.T, 0.0).T if self.may_skip_rows else values

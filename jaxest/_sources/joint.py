@@ -1,6 +1,7 @@
 """Several estimates from the same rows."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 
 import jax
@@ -58,4 +59,5 @@ def through(maps: Sequence[Map], replicates: Array) -> Array:
 
 
 def first_failure(statuses: Sequence[Array]) -> Array:
-    return namespace(statuses).select([status != CONVERGED for status in statuses], statuses, CONVERGED)
+    xp = namespace(statuses)
+    return functools.reduce(lambda first, later: xp.where(first != CONVERGED, first, later), statuses)

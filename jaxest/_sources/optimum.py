@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, cond, namespace, to_host
+from jaxest._arrays import Array, cond, is_traced, namespace, to_host
 from jaxest._inference.covariances import Meat, Sandwich
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
@@ -96,8 +96,13 @@ class Optimum:
         (loglik, k), nobs = found, to_host(sampling).nobs
         return Criteria(loglik, 2 * k - 2 * loglik, k * namespace(nobs).log(nobs) - 2 * loglik)
 
-    def linearisation(self, trusted: Array) -> Linearisation:
-        """With no meat yet. All errors are NaN unless `trusted`."""
+    def linearisation(self, is_trusted: bool) -> Linearisation:
+        """With no meat yet. A failed fit's errors are all NaN unless `is_trusted`."""
+        # A statistic traces its fits at every call, which JAX's cache then spares.
+        return (_linearisation if is_traced(self.solution) else Optimum._linearisation)(self, is_trusted)
+
+    def _linearisation(self, is_trusted: bool) -> Linearisation:
+        trusted = is_trusted | (self.status == CONVERGED)
         solution = self.solution
         factor = namespace(solution.root, trusted).where(trusted, solution.jacobian @ self.root, np.nan)
         barred = self.on_bound | self.at_kink | solution.undetermined
@@ -157,3 +162,6 @@ class Optimum:
         ratios = np.array([((factor @ meat) * factor).sum(1) / (factor**2).sum(1) for meat in meats])
         unit = 1.0 if is_likelihood else np.nan_to_num(ratios[-1]).mean()
         return unit, np.clip(np.nan_to_num(ratios / unit, nan=1.0).min(), 1e-4, 1) ** 0.5
+
+
+_linearisation = jax.jit(Optimum._linearisation, static_argnums=1)

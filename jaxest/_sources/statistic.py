@@ -75,7 +75,7 @@ def contradicted(fn: Captured, weights: Array, flat: Array, slopes: Array) -> Ar
         missed = abs(high[1] - low[1] - width * (low[2] + high[2]) / 2) - 1e-12 * abs(flat)
         return np.where(missed <= 0, 0.0, missed / (width * typical))
 
-    low, high = (0.0, flat, slopes @ direction), visit(0.75)
+    low, high = (0.0, flat, slopes @ direction), visit(0.5)
     while np.isnan(high[1] + high[2]).any() and high[0] > 1e-3:  # a fit inside may not survive so much
         high = visit(high[0] / 4)
     for _ in range(8):
