@@ -1,8 +1,10 @@
 """Errors for any pipeline, from its derivative in the rows' weights."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,10 @@ from jaxest._estimators import inner_fits
 from jaxest._inference.covariances import Meat, check_offered, read_covariance
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
+from jaxest._inputs.columns import Column
+from jaxest._inputs.groups import group_width
 from jaxest._inputs.layout import Layout
-from jaxest._inputs.sampling import Sampling, missing_policy, read_sampling
+from jaxest._inputs.sampling import Clusters, Sampling, missing_policy, read_sampling
 from jaxest._inputs.table import Table
 from jaxest._inputs.wording import quoted
 from jaxest._modelling.functions import read_output
@@ -22,11 +26,12 @@ from jaxest._modelling.model import untraceable
 from jaxest._modelling.whole_data import Watched, whole_data
 from jaxest._results.estimate import Estimate
 from jaxest._results.fit import FitError
+from jaxest._results.result import Result
 from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED, STATUSES
 from jaxest._sources.joint import first_failure
 from jaxest._sources.origin import Inputs, Origin
-from jaxest._sources.statistic import Statistic, contradicted, derivatives
+from jaxest._sources.statistic import Statistic, derivatives, is_rough
 from jaxest._tracing.capture import Captured, capture
 from jaxest._tracing.fresh import UNTRACEABLE, trace
 from jaxest._tracing.scope import float64
@@ -58,8 +63,12 @@ def estimate(
     >>> print(f"{ratio.params:.3f} {ratio.se:.3f}")
     2.000 0.408
     """
-    if not callable(statistic):
-        raise TypeError(f"The statistic must be a function of (data, w), not {type(statistic).__name__}.")
+    try:
+        inspect.signature(statistic).bind(data, None)
+    except TypeError as error:
+        raise TypeError(
+            "The statistic must be a function of (data, w), where w holds the rows' weights."
+        ) from error
     if not isinstance(throw, bool):
         raise TypeError(f"throw= is True or False, not {throw!r}.")
     cov = "HC0" if cov is None else cov
@@ -71,61 +80,91 @@ def estimate(
         "cluster": cluster,
         "missing": missing,
     }
-    fn, layout, sampling = _read(statistic, table, options)
+    (fn, layout, *_), rows, sampling = _read(statistic, table, options)
 
     slopes, (flat, status) = derivatives(fn, sampling.weights)
     xp = namespace(slopes)
     slopes = xp.where(sampling.weights > 0, slopes, 0.0)
     if not is_traced(slopes) and status == CONVERGED:
-        _check_smooth(fn, sampling.weights, flat, slopes, layout)
+        _check_smooth(fn, sampling, flat, slopes, layout)
     influence = sampling.less(slopes.T, slopes @ sampling.weights / sampling.nobs)
     # Orthonormal scores keep the digits of a contrast between values that are nearly collinear.
     scores, triangle = xp.linalg.qr(xp.nan_to_num(influence))
     factor = xp.where(status == CONVERGED, triangle.T + 0 * slopes.sum(1)[:, None], np.nan)
-    linear = Linearisation(
-        flat, factor, Meat(None), None, np.zeros((len(flat), 0)), np.zeros(len(flat), bool)
-    )
+    linear = Linearisation(flat, factor, Meat(None), None, np.zeros((len(flat), 0)), (slopes == 0).all(1))
     origin = Origin(Statistic(fn, status, scores, factor), sampling, Inputs(table), covariance).under(cov)
     state = State(layout, linear, Ranges.same(layout.size), title="Statistic, by the infinitesimal jackknife")
     if throw and not is_traced(status) and status != CONVERGED:
-        raise _failure(statistic, table, sampling, int(status), layout)
+        raise _failure(statistic, table, rows, int(status), layout)
     return Estimate._of(state.under(origin))
 
 
-def _read(statistic: Callable, table: Table, options: dict[str, Any]) -> tuple[Captured, Layout, Sampling]:
-    """Which rows to drop is known only once the statistic has read its columns."""
-    sampling, policy = read_sampling(table, [], **options), missing_policy(table, options["missing"])
-    fn, layout, direct, inner = _traced(statistic, table, sampling)
-    used = [c for c in table.columns if c.name in direct or (c.name in inner and policy(c) == "drop")]
-    complete = read_sampling(table, [column for column in used if column.is_numeric], **options)
-    if len(complete.weights) != len(sampling.weights):
-        fn, layout, *_ = _traced(statistic, table, complete)
-    return fn, layout, complete
+class _Traced(NamedTuple):
+    fn: Captured
+    layout: Layout
+    read: set[Any]
+    """The columns that it took by name."""
+    record: inner_fits.Record
 
 
-def _traced(statistic: Callable, table: Table, sampling: Sampling) -> tuple[Captured, Layout, set, set]:
-    """Also gives the columns that it read itself, and those that its fits read."""
+def _read(statistic: Callable, table: Table, options: dict[str, Any]) -> tuple[_Traced, Sampling, Sampling]:
+    """Also gives the rows and the units. Both are known only once the statistic has read its columns."""
+    supplied, policy = read_sampling(table, [], **options), missing_policy(table, options["missing"])
+    found = _traced(statistic, table, supplied)
+    used = [
+        c
+        for c in table.columns
+        if c.name in found.read or (c.name in found.record.read and policy(c) == "drop")
+    ]
+    rows = read_sampling(table, [c.gaps for c in used if c.shape[:1] == (supplied.supplied,)], **options)
+    if len(rows.weights) != len(supplied.weights) or is_traced(rows.weights):
+        found = _traced(statistic, table, rows)
+    if not (groupings := [labels for labels in found.record.groups if len(labels) == len(rows.weights)]):
+        return found, rows, rows
+    codes = [Clusters.of(labels, "").codes for labels in groupings]
+    if is_traced(codes) or any((own != codes[0]).any() for own in codes):
+        raise ValueError(
+            "The fits inside the statistic must share one concrete group= column, which gives its units."
+        )
+    labels = np.full(rows.supplied, np.nan)
+    labels[rows.positions(np.arange(len(codes[0])))] = codes[0]
+    column = Column("group", labels)
+    units = rows.grouped_by(column, group_width(column))
+    return _traced(statistic, table, rows, codes[0]), rows, units
+
+
+def _traced(statistic: Callable, table: Table, rows: Sampling, groups: Array | None = None) -> _Traced:
+    """As a function of the rows' weights, or of those of their `groups`."""
     found: list[Any] = []
 
     def packed(data: Any, weights: Array) -> Array:
         with inner_fits.recorded() as record:
-            layout, arrays = read_output(statistic(data, weights), smooth=False)
-        found[:] = layout, data.read if isinstance(data, Watched) else set(table.raw), record.read
+            result = statistic(data, weights if groups is None else weights[groups])
+        if any(
+            isinstance(leaf, Result)
+            for leaf in jax.tree.leaves(result, lambda node: isinstance(node, Result))
+        ):
+            raise TypeError(
+                "The statistic returns a fit or another result. Return numbers, such as its .params."
+            )
+        layout, arrays = read_output(result, smooth=False)
+        found[:] = layout, data.read if isinstance(data, Watched) else set(table.raw), record
         status = first_failure(record.statuses) if record.statuses else CONVERGED
         return jnp.concatenate([*(array.ravel() for array in arrays), jnp.asarray(status, float)[None]])
 
-    shape = jax.ShapeDtypeStruct(sampling.weights.shape, float)
+    shape = jax.ShapeDtypeStruct(rows.weights.shape if groups is None else (groups.max() + 1,), float)
     # JAX's arrays take traced indices, and NumPy's take masks and NumPy's functions.
     for library in (jnp, np):
-        data = whole_data(table, sampling, library)
         try:
-            return capture(trace(lambda weights, data=data: packed(data, weights), shape)), *found  # type: ignore[return-value]
+            return _Traced(
+                capture(trace(functools.partial(packed, whole_data(table, rows, library)), shape)), *found
+            )
         except (*UNTRACEABLE, jax.errors.NonConcreteBooleanIndexError) as error:
             failure = error
     raise untraceable("statistic") from failure
 
 
-def _check_smooth(fn: Captured, weights: Array, flat: Array, slopes: Array, layout: Layout) -> None:
+def _check_smooth(fn: Captured, sampling: Sampling, flat: Array, slopes: Array, layout: Layout) -> None:
     def names(mask: Array) -> str:
         return quoted(np.array(layout.names, object)[mask])
 
@@ -134,7 +173,7 @@ def _check_smooth(fn: Captured, weights: Array, flat: Array, slopes: Array, layo
             f"The derivative of {names(broken)} in w is not finite. A fit inside may be at a kink, as a "
             "quantile is, or the unused branch of a jnp.where may be NaN."
         )
-    if (rough := contradicted(fn, weights, flat, slopes)).any():
+    if (rough := is_rough(fn, sampling, flat, slopes)).any():
         raise ValueError(
             f"A finite change of w contradicts the derivative of {names(rough)}, so the errors would be "
             "wrong. The statistic jumps (a quantile, a threshold or a match on fitted values), or hides w "

@@ -16,7 +16,7 @@ from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_count
-from jaxest._modelling.parts import Part
+from jaxest._modelling.parts import Part, check_support
 from jaxest._modelling.setup import Setup, set_up
 from jaxest._results.fit import Fit, FitError
 from jaxest._results.state import State
@@ -78,10 +78,15 @@ class _Estimator:
         parameters, table, part = setup.parameters, setup.table, setup.pieces[0].part
         columns = tuple(option_column(table, given, "cluster=", setup.sampling.supplied) for given in cluster)
         sampling = setup.sampling.clustered_by(table, columns)
+        if part.support is not None and len(setup.pieces) == 1:
+            check_support(setup.pieces[0])
         source = self.solve(Job(setup, sampling, covariance, self.limits, starts))
         response = None if setup.law is None else setup.pieces[0].model.used[setup.law.position].name
+        read = tuple(column.name for column in setup.pieces[0].model.used) if len(setup.pieces) == 1 else ()
         refit = functools.partial(self._refit, setup)
-        inputs = Inputs(table, columns, parameters, response, part.group, part.missing, table.coding, refit)
+        inputs = Inputs(
+            table, columns, parameters, read, response, part.group, part.missing, table.coding, refit
+        )
         origin = Origin(source, sampling, inputs, covariance)
 
         eager = not is_traced(source.solution)
@@ -108,6 +113,11 @@ class _Estimator:
                 )
             cluster = [c.name if setup.table.raw.get(c.name) is c else c for c in cluster]
             setup = setup.on([Table(own) for own in (data if len(setup.pieces) > 1 else [data])], cluster)
+        if fix.keys() >= set(parameters.layout.names):
+            raise ValueError(
+                "fix= holds every parameter, which leaves nothing to fit. To test that point, pass .test() a "
+                "function of the differences from it."
+            )
         warm = through_chart(source.problem, source.inner_start(parameters))[0]
         is_usable = (source.status == CONVERGED) & parameters.contains(warm)
         start = namespace(warm, is_usable).where(is_usable, warm, parameters.flat)

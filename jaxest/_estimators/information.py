@@ -149,7 +149,9 @@ class _Point:
             return found.hessian if kind == "observed" else found.outer
         if self.law is None:
             raise ValueError(f'The expected information {NO_LAW} Or pass kind="observed" or kind="opg".')
-        return ModelEvidence(self.problem, self.x, basis, self.law, self.sampling).expected
+        evidence = ModelEvidence(self.problem, self.x, basis, self.law, self.sampling)
+        evidence.stays_valid = self.problem.chart is not None or len(self.problem.lower) == len(self.x)
+        return evidence.expected
 
 
 def _flat_point(

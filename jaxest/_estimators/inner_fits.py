@@ -11,6 +11,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxest._arrays import Array, is_traced
 from jaxest._inference.linearisation import Linearisation
+from jaxest._inputs.table import option_column
 from jaxest._modelling.setup import Setup
 from jaxest._solving.verdict import CONVERGED
 
@@ -20,6 +21,8 @@ class Record:
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     statuses: list[Array] = dataclasses.field(default_factory=list)
     read: set[Any] = dataclasses.field(default_factory=set)
+    groups: list[Array] = dataclasses.field(default_factory=list)
+    """The rows' labels, for each weighted fit with `group=`."""
 
 
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
@@ -39,6 +42,8 @@ def report(setup: Setup, status: Array, linear: Linearisation) -> Linearisation:
     if (record := _record.get()) is None or not is_traced(status):
         return linear
     record.read.update(column.name for piece in setup.pieces for column in piece.model.used)
+    grouped = (p for p in setup.pieces if p.part.group is not None and is_traced(p.sampling.weights))
+    record.groups += [option_column(p.table, p.part.group, "group=", None).labels for p in grouped]
     if get_opaque_trace_state() == record.trace:
         record.statuses.append(status)
         return linear

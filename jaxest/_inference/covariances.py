@@ -119,6 +119,19 @@ class Sandwich:
         return f"sandwich, {self.kind}" + (f" ({_FACTORS[self.kind]})" if self.kind in _FACTORS else "")
 
 
+@dataclasses.dataclass(frozen=True)
+class InPlaceOfModel:
+    """HC0 where a model-based covariance cannot serve. As that does, it counts the extra term's own error."""
+
+    needs = None
+
+    def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        return Meat(Sandwich("HC0").meat(evidence, sampling).matrix + evidence.extra_information)
+
+    def describe(self, sampling: Sampling, meat: Meat) -> str:
+        return Sandwich("HC0").describe(sampling, meat)
+
+
 class Cluster:
     """The cluster-robust sandwich, inv(H) (sum_g S_g S_g') inv(H), with S_g a cluster's summed score.
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace, to_host, transformed
-from jaxest._inference.laws import MASS_TOLERANCE, Gaussian, Law, second_derivatives
+from jaxest._inference.laws import MASS_TOLERANCE, Density, Gaussian, Law, second_derivatives
 from jaxest._inputs.sampling import Placement, Sampling
 from jaxest._inputs.wording import rows_phrase
 from jaxest._solving.moments import MomentProblem
@@ -54,6 +54,11 @@ class Evidence:
         """With a 1 on the diagonal for each coordinate that is held."""
         return np.eye(self.size)
 
+    @property
+    def extra_information(self) -> Array:
+        """That of a likelihood's term which belongs to no unit."""
+        return np.zeros((self.size, self.size))
+
     def blocks(self, n: int) -> Iterator[tuple[Array, Array]]:
         """Runs of rows, each with its matrices."""
         for rows, count in _runs(n, self.size**2):
@@ -86,6 +91,10 @@ class JointEvidence(Evidence):
     def total_information(self) -> Array:
         return _block_diagonal([member.total_information for member in self.members])
 
+    @property
+    def extra_information(self) -> Array:
+        return _block_diagonal([member.extra_information for member in self.members])
+
 
 def _block_diagonal(blocks: Sequence[Array]) -> Array:
     xp, ends = namespace(blocks), np.cumsum([block.shape[-1] for block in blocks])
@@ -104,6 +113,9 @@ def _runs(n: int, width: int) -> Iterator[tuple[Array, int]]:
 
 class ModelEvidence(Evidence):
     """A row's information is its expected one if the response's distribution is known, else the observed."""
+
+    stays_valid = True
+    """Whether the parameters stay valid along the basis, which they do not along one entry of a simplex."""
 
     def __init__(self, problem: Problem, x: Array, basis: Array, law: Law | None, sampling: Sampling) -> None:
         super().__init__(lambda: scores(problem, x, basis), basis.shape[1], basis.shape[1])
@@ -144,7 +156,8 @@ class ModelEvidence(Evidence):
             raise ValueError(
                 f"The density does not sum to one over its support: the sum is {masses[wrong][0]:.7g} in "
                 f"{rows_phrase(self.sampling.positions(rows[wrong][:1]))}. Include every constant in the "
-                "log-likelihood, and check support=. A censored response has no such support."
+                "log-likelihood, and check support=. A censored response, narrow modes far apart, or a "
+                "steep pole at an end other than 0 cannot be summed."
             )
         return values
 
@@ -156,11 +169,37 @@ class ModelEvidence(Evidence):
     def expected(self) -> Array:
         """The weighted sum of the rows' information, with that of the extra term."""
         weights = self.sampling.weights
-        xp, blocks = namespace(weights, self.x, self.problem), self.blocks(len(weights))
-        total = sum(xp.tensordot(weights[rows], matrices, 1) for rows, matrices in blocks)
-        return (
-            total if self.problem.extra is None else total + to_host(_extra(self.problem, self.x, self.basis))
-        )
+        xp = namespace(weights, self.x, self.problem)
+        total: Array
+        if isinstance(self.law, Density):
+            total, drift = np.zeros((self.size, self.size)), np.zeros(self.size)
+            for rows, moments in self.on_all_rows(_score_moments, self.size**2, self.basis):
+                total = total + xp.tensordot(weights[rows], moments[:, 1:], 1)
+                drift = drift + weights[rows] @ moments[:, 0] ** 2
+            total = self._if_regular(total, drift)
+        else:
+            total = sum(
+                xp.tensordot(weights[rows], matrices, 1) for rows, matrices in self.blocks(len(weights))
+            )
+        return total + self.extra_information
+
+    @property
+    def extra_information(self) -> Array:
+        if self.problem.extra is None or not self.problem.is_likelihood:
+            return super().extra_information
+        return to_host(_extra(self.problem, self.x, self.basis))
+
+    def _if_regular(self, information: Array, drift: Array) -> Array:
+        """`drift` sums the rows' squared mean scores, which are zero if the density always sums to one."""
+        is_irregular = (drift > 1e-6 * information.diagonal()).any() & self.stays_valid
+        if is_traced(is_irregular):
+            return jnp.where(is_irregular, np.nan, information)
+        if is_irregular:
+            raise ValueError(
+                "The score's mean is not zero, so there is no Fisher information. The support may depend "
+                "on a parameter, as a uniform's does, or the density may sum to one only at these values."
+            )
+        return information
 
     @property
     def total_information(self) -> Array:
@@ -184,6 +223,10 @@ def _row_information(problem: Problem, law: Law, x: Array, row: Columns, _: Arra
         return law.information(problem, x, basis, row)
     bends = second_derivatives(lambda x: problem.model(problem.flat(x), *row), x, basis)
     return -bends if problem.is_likelihood else bends, 1.0
+
+
+def _score_moments(problem: Problem, law: Density, x: Array, row: Columns, _: Array, basis: Array) -> tuple:
+    return law.score_moments(problem, x, basis, row)
 
 
 def _information_along(

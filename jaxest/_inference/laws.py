@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxest._arrays import Array, PyTree
-from jaxest._inference.supports import Rule, Support, probabilities
+from jaxest._inference.supports import Interval, Rule, Support, probabilities
 from jaxest._solving.problem import Columns, Problem, along
 from jaxest._tracing.capture import Captured
 
@@ -116,9 +116,25 @@ class Density:
         return lax.while_loop(is_open, add, (0, jnp.zeros((size, size)), 0.0, 0.0))[1:3]
 
     def information(self, problem: Problem, x: Array, basis: Array, row: Columns) -> tuple[Array, Array]:
-        return self.expectation(
-            problem, x, row, lambda y: along(lambda x: self.term(problem, x, row, y), x, basis)[1]
-        )
+        moments, mass = self.score_moments(problem, x, basis, row)
+        return moments[1:], mass
+
+    def score_moments(self, problem: Problem, x: Array, basis: Array, row: Columns) -> tuple[Array, Array]:
+        """The score's mean above its second moments, and the total probability."""
+        if (
+            self.distribution is not None
+            and type(self.distribution(problem.flat(x), row)).__name__.startswith("Beta")
+            and self.support == Interval(0.0, 1.0)
+        ):
+            # Floats are too coarse below 1 for the quadrature of a pole there.
+            exact = Multivariate(self.position, self.distribution).information(problem, x, basis, row)[0]
+            return jnp.pad(exact, ((1, 0), (0, 0))), 1.0
+
+        def indicators(y: Array) -> Array:
+            return jnp.append(1.0, along(lambda x: self.term(problem, x, row, y), x, basis)[1])
+
+        moments, mass = self.expectation(problem, x, row, indicators)
+        return moments[:, 1:], mass
 
     def draw(self, problem: Problem, x: Array, row: Columns, key: Array) -> tuple[Array, Array]:
         if self.distribution is not None:
@@ -164,11 +180,14 @@ def _divergence(truth: Any, other: Any) -> Array:
 
     if isinstance(truth, distributions.MultinomialProbs | distributions.MultinomialLogits):
         return -(truth.mean * jnp.log(other.probs)).sum()
+    if isinstance(truth, distributions.Beta):  # NumPyro's own has wrong second derivatives at a = b
+        pairs = (jnp.stack([law.concentration1, law.concentration0], -1) for law in (truth, other))
+        truth, other = (distributions.Dirichlet(pair, validate_args=False) for pair in pairs)
     try:
         return distributions.kl_divergence(truth, other).sum()
     except NotImplementedError as error:
         raise ValueError(
-            f"There is no expected information for a {type(truth).__name__} with several numbers a row, "
+            f"There is no expected information for {type(truth).__name__} with several numbers a row, "
             'since NumPyro has no Kullback-Leibler divergence for it. Use the kind "observed" or "opg".'
         ) from error
 

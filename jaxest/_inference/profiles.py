@@ -15,12 +15,13 @@ from jaxest._solving.newton import Limits
 from jaxest._solving.nonsmooth import bfgs_update
 from jaxest._solving.problem import Problem
 from jaxest._solving.restrictions import Pulled, Spring, Surroundings, linearised, pull, whitening
-from jaxest._solving.verdict import CONVERGED, Solution
+from jaxest._solving.steps import generic_vector
+from jaxest._solving.verdict import CONVERGED, DIVERGED, Solution
 from jaxest._tracing.blocks import WIDE_VECTORS
 from jaxest._tracing.fast_math import with_fast_math
 
 _MOST_PASSES = 40
-_MOST_SOLVES = 200
+_MOST_SOLVES = 300
 _MOST_AT_ONCE = 64
 
 
@@ -99,30 +100,65 @@ class _Ray:
 
     def end(self) -> Array:
         inside, outside, last = _Stop(0.0, 0.0, 0.0, None), _Stop(np.inf, np.inf, 0.0, None), None
-        wanted = (2 * self.rise / self.profiler._around.unit) ** 0.5
+        wanted, lags = (2 * self.rise / self.profiler._around.unit) ** 0.5, 0
         for _ in range(_MOST_SOLVES):
-            stop = self._visit(wanted, inside, min(wanted, outside.distance - inside.distance))
+            width = wanted - inside.distance if lags else min(wanted, outside.distance - inside.distance)
+            stop = self._visit(wanted, inside, width)
             if stop.found is not None and abs(stop.height - 1) < 1e-7 and stop.climb > 0:
                 return stop.found.values + self.step * (1 - stop.height) / stop.climb
-            if stop.found is None or stop.height > 1:
-                outside = min(outside, stop, key=lambda stop: stop.distance)
-            elif wanted - stop.distance > 0.5 * (wanted - inside.distance) and self._is_blocked(stop):
-                return stop.found.values
-            elif np.isinf(outside.distance) and self._has_levelled(inside, stop):
+            if np.isinf(outside.distance) and self._has_levelled(inside, stop, wanted):
                 return np.where(self.step == 0, self.origin, self.step * np.inf)
+
+            lag = wanted - stop.distance
+            lags = lags + 1 if stop.height <= 1 and lag > (wanted - inside.distance) / 2 else 0
+            if stop.found is not None and lags and self._has_ended(inside, stop, lags):
+                return stop.found.values
+            if stop.height > 1:
+                outside = min(outside, stop, key=lambda stop: stop.distance)
             else:
-                inside = max(inside, stop, key=lambda stop: stop.distance)
-            if outside.distance - inside.distance < 1e-11 * inside.distance:
-                if outside.found is None:
-                    break
-                return self.origin + self.step * outside.distance  # a jump, as at an edge of the support
-            wanted, last = self._next(inside, outside, stop, last), stop
+                inside = stop if lags else max(inside, stop, key=lambda stop: stop.distance)
+
+            # From a huge estimate, such as an odds ratio under separation, distances run out of digits.
+            if (gap := outside.distance - inside.distance) < 1e-6 * inside.distance or lags:
+                self.origin, moved = self.origin + self.step * inside.distance, inside.distance
+                inside, outside, stop = (
+                    self._measured(s, s.distance - moved) for s in (inside, outside, stop)
+                )
+            is_closed = gap * norm(self.step) < 1e-11 * norm(self.origin) or gap < 1e-40
+            if outside.found is None and (is_closed or gap < 1e-11):
+                break
+            if is_closed:  # a jump, as at an edge of the support
+                return self.origin + self.step * outside.distance
+            # A nearer goal makes the spring stiffer.
+            wanted, last = (
+                inside.distance + lag / 100 if lags else self._next(inside, outside, stop, last),
+                stop,
+            )
         raise NoProfile(
-            "the restricted fit fails on the way to a limit. Declare the parameters' ranges", self.fn.entries
+            "the restricted fit fails on the way to a limit. Declare the parameters' ranges; and if the "
+            "function ends inside the interval, as a root or a logarithm may, profile its argument",
+            self.fn.entries,
+        )
+
+    def _measured(self, stop: _Stop, otherwise: float) -> _Stop:
+        if stop.found is None:
+            return stop._replace(distance=otherwise)
+        heading = self.ruler @ self.step
+        return stop._replace(
+            distance=heading @ self.ruler @ (stop.found.values - self.origin) / (heading @ heading)
+        )
+
+    @staticmethod
+    def _has_ended(before: _Stop, stop: _Stop, lags: int) -> bool:
+        """Whether what held the spring back is a bound or the end of the function's range, not a slope."""
+        assert stop.found is not None
+        is_stuck = lags > 1 and abs(stop.height - before.height) <= 1e-5 * stop.height and stop.height > 1e-2
+        return (
+            is_stuck or lags > 12 or bool((stop.found.solution.at_bound | stop.found.solution.at_kink).any())
         )
 
     def _visit(self, wanted: float, inside: _Stop, width: float) -> _Stop:
-        profiler, heading = self.profiler, self.ruler @ self.step
+        profiler = self.profiler
         spring = Spring(
             self.fn, self.origin + self.step * wanted, self.ruler * (1e4 * self.rise) ** 0.5 / width
         )
@@ -141,17 +177,15 @@ class _Ray:
                 self.fn.entries,
             )
         height = max(share, 1e-300) ** 0.5
-        distance = heading @ self.ruler @ (found.values - self.origin) / (heading @ heading)
-        return _Stop(distance, height, found.slopes @ self.step / (2 * height * self.rise), found)
+        return self._measured(
+            _Stop(0.0, height, found.slopes @ self.step / (2 * height * self.rise), found), 0.0
+        )
 
-    @staticmethod
-    def _is_blocked(stop: _Stop) -> bool:
-        """Whether a bound, or the end of the function's range, held the spring back."""
-        assert stop.found is not None
-        solution = stop.found.solution
-        return bool((solution.at_bound | solution.at_kink).any() or solution.status != CONVERGED)
-
-    def _has_levelled(self, before: _Stop, stop: _Stop) -> bool:
+    def _has_levelled(self, before: _Stop, stop: _Stop, wanted: float) -> bool:
+        if stop.found is None:  # far along the way that the fit itself ran off
+            return self.profiler.solution.status == DIVERGED and before.height < 1e-3 and before.distance > 1
+        if stop.height > 1 or wanted - stop.distance > (wanted - before.distance) / 2:
+            return False
         far = stop.distance > 1e3 * (1 + norm(self.ruler @ self.origin))
         gain = stop.height - before.height
         fading = stop.climb * stop.distance <= before.climb * before.distance + 1e-9 or stop.height < 1e-3
@@ -200,9 +234,13 @@ def _quick_ends(
         inverse = jnp.where(learns, bfgs_update(old.inverse, old.step, change), old.inverse)
         room = 2 * (rise - excess) + pull @ inverse @ pull
         step = inverse @ (jnp.sqrt(jnp.maximum(room, 0) / (slope @ inverse @ slope)) * slope - pull)
-        z, radius = old.z + step, jnp.sqrt(2 * rise)
+        # A path that kept a symmetry of the model could end on a saddle.
+        radius = jnp.sqrt(2 * rise)
+        step += is_first * 0.02 * radius * generic_vector(k) / k**0.5
+        z = old.z + step
         inside = ((x + root @ z > problem.lower) & (x + root @ z < problem.upper)).all()
         sound = inside & (norm(z) < 6 * radius) & (is_first | (excess > 0))
+        sound &= is_first | (here > side * Picked(fn, entry)(problem.flat(x)))  # else it has crossed a pole
         arrived = sound & ~is_first & (norm(step) < 2e-5 * radius) & (room > 0)
         end = jnp.where(arrived, side * (here + slope @ step), jnp.nan)
         new = _Climb(z, step, pull, slope, inverse, end, sound & ~arrived)

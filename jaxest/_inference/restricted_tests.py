@@ -64,4 +64,4 @@ def bounds_under_null(problem: Problem, x: Array, axes: Array, slopes: Array) ->
     ruler = whitening(slopes)[0]
     loadings = (axes / reach[:, None]) @ (ruler @ slopes).T
     pinned = on_bound & (norm(loadings, axis=1) > 1 - 1e-9)
-    return pinned, on_bound & ~pinned, (pinned * xp.sign(below - above)) @ loadings @ ruler
+    return pinned, on_bound & ~pinned, (xp.where(above < below, 1.0, -1.0) * pinned) @ loadings @ ruler

@@ -42,6 +42,8 @@ class Support(Protocol):
     def refinements(self) -> int:
         """How many times a rule can be made finer."""
 
+    def contains(self, values: Array) -> Array: ...
+
     def rule(self, log_density: LogDensity, hint: Array, fineness: Array) -> Rule:
         """`hint` is a value that may be near the mode."""
 
@@ -69,8 +71,8 @@ def read_support(support: Any) -> Support:
 
 
 def probabilities(log_density: LogDensity, nodes: Array, log_weights: Array) -> Array:
-    masses = jnp.exp(jax.vmap(log_density)(nodes) + log_weights)
-    return jnp.where(masses >= 0, masses, 0.0)  # NaN is outside the support
+    logs = jax.vmap(log_density)(nodes) + log_weights
+    return jnp.exp(jnp.where(logs < jnp.inf, logs, -jnp.inf))  # NaN is outside the support
 
 
 def _discrete_rule(log_density: LogDensity, chunk: Callable, least: Any, most: Any) -> Rule:
@@ -87,6 +89,9 @@ class Listed:
     values: tuple[float, ...]
     refinements = 0
 
+    def contains(self, values: Array) -> Array:
+        return np.isin(values, self.values)
+
     def rule(self, log_density: LogDensity, hint: Array, fineness: Array) -> Rule:
         return _discrete_rule(
             log_density, lambda _: (jnp.array(self.values), jnp.zeros(len(self.values))), 1, 1
@@ -98,6 +103,9 @@ class Counts:
     """The first counts, where zero inflation lies, and then a window around the mode."""
 
     refinements = 0
+
+    def contains(self, values: Array) -> Array:
+        return (values >= 0) & (values % 1 == 0)
 
     def rule(self, log_density: LogDensity, hint: Array, fineness: Array) -> Rule:
         def at(y: Array) -> Array:
@@ -124,6 +132,9 @@ class Interval:
     low: float = -np.inf
     high: float = np.inf
     refinements = 7
+
+    def contains(self, values: Array) -> Array:
+        return (values >= self.low) & (values <= self.high)
 
     def _value(self, u: Array) -> tuple[Array, Array]:
         """The response at u on the real line, and the log of its derivative."""

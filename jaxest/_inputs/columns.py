@@ -60,6 +60,11 @@ class Column:
             return values
         return np.array(self.source.to_list() if hasattr(self.source, "to_list") else self.source, object)
 
+    @property
+    def gaps(self) -> "Column":
+        """A column of numbers that lacks the same rows, whatever this one holds."""
+        return self if self.is_numeric else Column(self.name, np.where(self.as_series().isna(), np.nan, 0.0))
+
     def as_series(self) -> Any:
         """A pandas series, which keeps the order of declared categories."""
         import pandas as pd
@@ -70,7 +75,8 @@ class Column:
         series = nw.from_native(native, allow_series=True, pass_through=True)
         if isinstance(series, nw.Series) and isinstance(series.dtype, nw.Enum):
             return pd.Series(pd.Categorical(self.raw, series.dtype.categories))
-        return pd.Series(self.labels).infer_objects()
+        labels = self.labels
+        return pd.Series(labels.astype(float) if labels.dtype == np.float16 else labels).infer_objects()
 
     def levels(self, rows: Array | None = None) -> list[Any]:
         """The distinct values in these rows: sorted, or in the order of declared categories."""

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jaxest._inputs.coding import Design, Matrix
+from jaxest._inputs.coding import Design
+from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.table import Table
 
 
@@ -25,18 +26,17 @@ def design(data: Any, /, **formulas: str) -> Design:
         raise TypeError(
             'jx.design takes a frame or a dict of columns, and formulas such as x="age + C(edu)".'
         )
-    matrices = {}
+    matrices, built = {}, {}
     for name, formula in formulas.items():
         if not isinstance(formula, str):
             raise TypeError(f'{name}= takes a formula such as "age + C(edu)", not {formula!r}.')
         mentioned = {
             word: value for word, value in context.items() if word in formula and word not in table.raw
         }
-        matrices[name] = Matrix.learn(formula, table.raw, mentioned)
+        matrices[name], built[name] = Matrix.learn(formula, table.raw, mentioned)
     every = table.coding.matrices | matrices
     for name in matrices.keys() & {source for matrix in every.values() for source in matrix.sources}:
         raise ValueError(
             f"The matrix {name!r} would replace a column that a formula reads. Give it another name."
         )
-    built = {name: matrix.build(table.raw) for name, matrix in matrices.items()}
     return Design(table.natives() | built, every)

@@ -116,6 +116,11 @@ class Sampling:
             return self.select(values)
         return namespace(values, self.groups).asarray(values)[self.groups.members]
 
+    def without_idle_gaps(self, values: Array) -> Array:
+        """For a function that applies the weights itself: a NaN at weight 0 takes a counted row's value."""
+        xp, idle = namespace(values, self.weights), self.weights == 0
+        return xp.where((xp.isnan(values).T & idle).T, xp.asarray(values)[idle.argmin()], values)
+
     def centred(self, scores: Array) -> Array:
         """Less their mean in each stratum, since the strata's sizes are fixed."""
         if self.strata is None or self.clusters:
@@ -257,7 +262,7 @@ def missing_policy(table: Table, missing: str | Mapping[Any, str]) -> Callable[[
 def _checked_weights(column: Column) -> Array:
     weights = column.floats
     if column.traced:  # an infinite one fails the fit by itself
-        return jnp.where(weights < 0, np.nan, weights)
+        return _spoilt_if_negative(weights)
     invalid = (weights < 0) | (weights == np.inf)
     if invalid.any():
         raise ValueError(
@@ -265,6 +270,12 @@ def _checked_weights(column: Column) -> Array:
             f"{rows_phrase(np.flatnonzero(invalid))}. Correct them, or set them to 0 to leave those rows out."
         )
     return weights.copy()
+
+
+@jax.jit
+def _spoilt_if_negative(weights: Array) -> Array:
+    """A call of its own, so that the comparison does not count as one of the user's statistic."""
+    return jnp.where(weights < 0, np.nan, weights)
 
 
 def refuse_missing(column: Column, absent: Array) -> None:

@@ -24,7 +24,9 @@ class Table:
 
     def __init__(self, data: Any) -> None:
         self.index = _pandas_index(data)
-        self.coding = Coding(data.matrices if isinstance(data, Design) else {})
+        self.coding = Coding(
+            {k: m for k, m in data.matrices.items() if k in data} if isinstance(data, Design) else {}
+        )
         self._frame: Any = None
         frame = None if isinstance(data, dict) else nw.from_native(data, pass_through=True)
         if isinstance(frame, nw.LazyFrame):
@@ -49,7 +51,7 @@ class Table:
                     f"The data are a list of {len(data)} arrays, which could be rows or columns. Pass "
                     "np.stack(data) for rows, or a tuple or dict for columns."
                 )
-            self.structure, leaves = flatten(data, _is_column)
+            self.structure, leaves = flatten(dict(data) if isinstance(data, Design) else data, _is_column)
             self.columns = [Column(path, _as_it_is_now(leaf)) for path, leaf in leaves]
             self.index = self._shared_index()
         if not self.columns:
@@ -88,7 +90,10 @@ class Table:
         """A table under another coding. With `rebuild`, its matrices are made again from the raw columns."""
         table = copy.copy(self)
         table.coding = coding
-        return table.with_columns(coding.rebuilt(self.raw) if rebuild else {})
+        stale = [
+            name for name, matrix in coding.matrices.items() if self.coding.matrices.get(name) is not matrix
+        ]
+        return table.with_columns(coding.rebuilt(self.raw, stale if rebuild else []))
 
     def natives(self) -> dict[Any, Any]:
         return {name: nw.to_native(column.source, pass_through=True) for name, column in self.raw.items()}

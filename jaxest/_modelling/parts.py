@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, is_traced, namespace, transformed
+from jaxest._arrays import Array, PyTree, is_traced, transformed
 from jaxest._inference.laws import Density, Distribution, Gaussian, Law, Multivariate
 from jaxest._inference.supports import read_support
 from jaxest._inputs.columns import Column
@@ -121,6 +121,12 @@ def read_part(
     rows: tuple[int, ...] | None = None if part.whole else ()
     if part.group is not None:
         group = option_column(table, part.group, "group=", None)
+        if isinstance(part.group, list | tuple) and all(
+            isinstance(name, str) and name in table.raw for name in part.group
+        ):
+            raise ValueError(
+                f"group= takes one column. Make one that labels the combinations of {part.group}."
+            )
         seen, rows = with_mask(table, group.shape[0]), (group_width(group),)
     sigma = [] if part.sigma is None else [_sigma(part, table)]
     model = (
@@ -144,7 +150,11 @@ def read_part(
         model = _traced(part, seen, layout, rows, sigma)
     _check_terms(part, model, sampling)
     problem = _problem(
-        part, model, _without_idle_gaps(columns, sampling) if weighted else columns, sampling, layout
+        part,
+        model,
+        tuple(map(sampling.without_idle_gaps, columns)) if weighted else columns,
+        sampling,
+        layout,
     )
     return Piece(part, table, model, sampling, problem, _law(part, table, model))
 
@@ -223,12 +233,6 @@ def _check_terms(part: Part, model: Model, sampling: Sampling) -> None:
     raise ValueError(f"The model returns shape {shape}, but must return {wanted}. {remedy}")
 
 
-def _without_idle_gaps(columns: tuple[Array, ...], sampling: Sampling) -> tuple[Array, ...]:
-    """The model multiplies by the weights itself, so a NaN at weight zero takes a counted row's value."""
-    xp, idle = namespace(columns, sampling.weights), sampling.weights == 0
-    return tuple(xp.where((xp.isnan(c).T & idle).T, xp.asarray(c)[idle.argmin()], c) for c in columns)
-
-
 def _problem(
     part: Part, model: Model, columns: tuple[Array, ...], sampling: Sampling, layout: Layout
 ) -> Problem:
@@ -278,3 +282,20 @@ def _law(part: Part, table: Table, model: Model) -> Law | None:
             f"support= is for one number a row, but {response.title} has shape {response.shape}."
         )
     return Density(position, read_support(part.support), distribution)
+
+
+def check_support(piece: Piece) -> None:
+    assert isinstance(piece.law, Density)
+    response, sampling = piece.model.used[piece.law.position], piece.sampling
+    if response.traced or is_traced(sampling):
+        return
+    values = sampling.select(response.floats)
+    if (
+        rows := np.flatnonzero(
+            ~(piece.law.support.contains(values) | np.isnan(values)) & (sampling.weights > 0)
+        )
+    ).size:
+        raise ValueError(
+            f"Found {values[rows[0]]:g} in {response.title}, {rows_phrase(sampling.positions(rows))}, which "
+            f"is outside support={piece.part.support!r}. Correct the one or the other."
+        )

@@ -54,6 +54,8 @@ class RowValues:
     units: int = dataclasses.field(metadata={"static": True})
     tangents: dict[int, Array] | None = None
     baseline: Columns | None = None
+    unless: tuple[Array, "RowValues"] | None = None
+    """A condition under which other values replace these."""
 
     @classmethod
     def of(cls, model: Model, sampling: Sampling) -> "RowValues":
@@ -72,7 +74,8 @@ class RowValues:
             values = jax.jvp(moved, ({i: self.columns[i] for i in self.tangents},), (self.tangents,))[1]
         else:
             values = at(self.columns) if self.baseline is None else at(self.columns) - at(self.baseline)
-        return values if self.places is None else values[self.places]
+        values = values if self.places is None else values[self.places]
+        return values if self.unless is None else jnp.where(self.unless[0], self.unless[1](flat), values)
 
 
 @jax.tree_util.register_dataclass

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace
-from jaxest._inputs.coding import Matrix
 from jaxest._inputs.columns import Column
+from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.groups import Mask
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
@@ -55,7 +55,8 @@ class Scenario:
     def effect(self, name: Any, levels: list[Any] | None) -> Effect:
         """The slope in a column, or else each level's contrast with the first."""
         if levels is None:
-            return Effect(None, [dataclasses.replace(self.values(), tangents=self._tangents(name))])
+            slopes = dataclasses.replace(self.values(), tangents=self._tangents(name))
+            return Effect(None, [dataclasses.replace(slopes, unless=self._if_two_valued(name))])
         first, *others = (self._with({name: level}).values() for level in levels)
         labels = tuple(f"{_shown(level)} - {_shown(levels[0])}" for level in levels[1:])
         contrasts = [dataclasses.replace(other, baseline=first.columns) for other in others]
@@ -68,19 +69,29 @@ class Scenario:
             raise ValueError(
                 f"A marginal effect is for one number a row, but {column.title} is a matrix. Use jx.design."
             )
-        if column.traced:
-            return [False, True] if column.raw.dtype == bool else None
         is_index = any(
             c.name == name and dtype is not np.float64 for c, dtype in zip(self.model.used, self.model.dtypes)
         )
         is_coded = name in self.table.coding.levels or any(
             m.is_categorical(name) for m in self._matrices(name).values()
         )
+        if column.traced and not is_index:
+            return None
         rows = self.sampling.positions(np.arange(len(self.sampling.weights)))
         levels = column.levels(rows if is_traced(self.sampling) else rows[self.sampling.weights > 0])
         if (is_index or is_coded) and len(levels) < 2:
             raise ValueError(f"There is no contrast for {column.title}, which has one level.")
         return levels if is_index or is_coded or len(levels) == 2 else None
+
+    def _if_two_valued(self, name: Any) -> tuple[Array, RowValues] | None:
+        """A traced column's values are not known yet, so its contrast stands by."""
+        if not self.table.raw[name].traced:
+            return None
+        x, counted = self.sampling.select(self.table.raw[name].floats), self.sampling.weights > 0
+        low, high = x.min(where=counted, initial=np.inf), x.max(where=counted, initial=-np.inf)
+        first, second = (self._with({name: end}).values() for end in (low, high))
+        is_two_valued = ((x == low) | (x == high) | ~counted).all() & (low < high)
+        return is_two_valued, dataclasses.replace(second, baseline=first.columns)
 
     def _matrices(self, name: Any) -> dict[int, Matrix]:
         """Those that are built from a column, by their place among the used columns."""
@@ -107,10 +118,10 @@ class Scenario:
             for name, value in values.items()
         }
         table = self.table.with_columns(columns)
-        rebuilt = {
-            name: column for name, column in table.coding.rebuilt(table.raw).items() if name not in values
-        }
-        return dataclasses.replace(self, table=table.with_columns(rebuilt))
+        stale = [
+            n for n, m in table.coding.matrices.items() if n not in values and values.keys() & set(m.sources)
+        ]
+        return dataclasses.replace(self, table=table.with_columns(table.coding.rebuilt(table.raw, stale)))
 
     def _tangents(self, name: Any) -> dict[int, Array]:
         own = {
@@ -128,20 +139,20 @@ def _shown(value: Any) -> str:
 
 def _slopes(matrix: Matrix, columns: Mapping[Any, Column], name: str) -> Array:
     """Formulaic computes in NumPy, so its terms are differenced, with Richardson's extrapolation."""
-    x = columns[name].floats
+    values, x = matrix.rebuild(columns), columns[name].floats
     spread = np.nanstd(x) if np.nanmax(x) > np.nanmin(x) else np.nanmax(abs(x)) or 1.0
     step = 1e-4 * (np.minimum(x, spread) if np.nanmin(x) > 1e-5 * spread else spread)
 
     def difference(step: Array, inside: bool) -> tuple[Array, Array]:
         ends = [np.clip(end, np.nanmin(x), np.nanmax(x)) if inside else end for end in (x - step, x + step)]
-        low, high = (matrix.build({**columns, name: Column(name, end)}) for end in ends)
+        low, high = (matrix.rebuild({**columns, name: Column(name, end)}) for end in ends)
         return (high - low) / (ends[1] - ends[0])[:, None], abs(high - low) > 1e-6 * (abs(high) + abs(low))
 
     try:
         (wide, _), (narrow, moves) = difference(step, False), difference(step / 2, False)
     except ValueError:  # a spline or a root may end where the data do
         (wide, _), (narrow, moves) = difference(step / 100, True), difference(step / 200, True)
-    typical = np.nanmax(abs(matrix.build(columns)), axis=0) / spread
+    typical = np.nanmax(abs(values), axis=0) / spread
     if (jumps := np.argwhere(moves & (abs(narrow - wide) > 0.2 * abs(narrow) + 1e-2 * typical))).size:
         raise ValueError(
             f"The term {matrix.terms[jumps[0, 1]]} has no slope in {name!r} in "

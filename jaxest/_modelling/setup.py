@@ -16,7 +16,13 @@ from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._modelling.functions import capture_function
 from jaxest._modelling.parts import Part, Piece, read_part
-from jaxest._modelling.stacking import joined, stacked_problem, stacked_sampling, stacked_table
+from jaxest._modelling.stacking import (
+    joined,
+    shared_matrices,
+    stacked_problem,
+    stacked_sampling,
+    stacked_table,
+)
 from jaxest._solving.diagnosis import Labels
 from jaxest._solving.problem import Problem
 from jaxest._tracing.capture import Captured, capture
@@ -43,6 +49,19 @@ class Setup:
     def on(self, tables: Sequence[Table], cluster: Sequence[Any]) -> "Setup":
         """The models as they were, on other data, with the same levels and formulas."""
         layout = self.parameters.layout
+        for old, table in zip(self.pieces, tables):
+            options = [*cluster, old.part.freq_weights, old.part.prob_weights, old.part.group, old.part.sigma]
+            is_positional = any(isinstance(given, Column) or np.ndim(given) for given in options)
+            indices = old.table.index, table.index
+            if (
+                is_positional
+                and all(index is not None for index in indices)
+                and not indices[0].equals(indices[1])
+            ):
+                raise ValueError(
+                    "The fit's weights, clusters, groups or sigma were arrays for its own rows, and these "
+                    "data have another index. Put them in columns, and fit with their names."
+                )
         pieces = [
             read_part(old.part, table.coded(old.table.coding, rebuild=True), layout, cluster, old)
             for old, table in zip(self.pieces, tables)
@@ -95,6 +114,12 @@ def set_up(
         owners = [table for table in tables if name in table.raw] or tables
         owners[0].position(name, "jx.per")
         if name in owners[0].coding.matrices:
+            if len(owners) > 1 and name not in shared_matrices(owners):
+                raise ValueError(
+                    f"The parts' matrices {name!r} differ in their terms, levels, centres or knots, so they "
+                    "cannot share jx.per. Give every part the whole design, and choose its rows with "
+                    "freq_weights=."
+                )
             return owners[0].coding.matrices[name].terms
         if len(shape := owners[0].raw[name].shape) == 2:
             return list(range(shape[1]))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxest._arrays import Array, namespace
 from jaxest._inputs.coding import Coding
 from jaxest._inputs.columns import Column, Derived
+from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.layout import split
 from jaxest._inputs.sampling import Clusters, Sampling, normalised
 from jaxest._inputs.table import Table
@@ -57,8 +58,20 @@ def stacked_table(pieces: Sequence[Piece]) -> Table:
         columns = [own.raw[name] for own in tables if name in own.raw and not own.raw[name].traced]
         if [column.shape for column in columns] == [(size, *first.shape[1:]) for size in sizes]:
             shared[name] = Derived(name, (sum(sizes), *first.shape[1:]), functools.partial(joined, columns))
-    coding = Coding(tables[0].coding.matrices, tables[0].coding.levels)
+    coding = Coding(shared_matrices(tables), tables[0].coding.levels)
     return table.with_columns(shared).coded(coding, rebuild=False)
+
+
+def shared_matrices(tables: Sequence[Table]) -> dict[str, Matrix]:
+    """Those that every part codes alike."""
+
+    def agrees(name: str, first: Matrix, table: Table) -> bool:
+        return (own := table.coding.matrices.get(name)) is not None and (own is first or first.codes_as(own))
+
+    matrices = tables[0].coding.matrices.items()
+    return {
+        name: first for name, first in matrices if all(agrees(name, first, table) for table in tables[1:])
+    }
 
 
 def joined(columns: Sequence[Column]) -> Array:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxest._arrays import PyTree, is_traced
-from jaxest._inputs.coding import Design, Matrix
+from jaxest._inputs.coding import Design
 from jaxest._inputs.columns import Column
+from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._modelling.model import aligned_copy
@@ -19,13 +20,24 @@ class Watched(Design):
     """Notes the columns that are taken by name. A fit takes them otherwise, and checks its own."""
 
     def __init__(self, columns: Mapping[Any, Any], matrices: Mapping[str, Matrix]) -> None:
-        self.read: set[Any] = set()
         super().__init__(columns, matrices)
-        self.read.clear()
+        self.read: set[Any] = set()
 
     def __getitem__(self, name: Any) -> Any:
         self.read.add(name)
         return super().__getitem__(name)
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+    def items(self) -> Any:
+        self.read.update(self)
+        return super().items()
+
+    def values(self) -> Any:
+        self.read.update(self)
+        return super().values()
 
 
 def whole_data(table: Table, sampling: Sampling, library: Any) -> PyTree:
@@ -40,6 +52,7 @@ def whole_data(table: Table, sampling: Sampling, library: Any) -> PyTree:
             return labels if sampling.kept is None else labels[sampling.kept]
         kind = column.raw.dtype.kind
         values = sampling.select(column.raw if kind in "biu" else column.floats)
+        values = sampling.without_idle_gaps(values) if sampling.weighting and kind not in "biu" else values
         dtype = {"b": np.bool_, "i": np.int64, "u": np.int64}.get(kind, np.float64)
         if is_traced(values):
             return values.astype(dtype)

@@ -44,11 +44,11 @@ def coefficients(
     return _finished(ax, caption)
 
 
-def bands(ax: Any, x: Array, curves: Mapping[str, tuple[Array, Array]], x_label: str, y_label: str) -> Any:
-    """For each name, values and their n by 2 limits: a line in a band, or dots with bars where x repeats."""
-    ax, order = _axes(ax), np.argsort(x, kind="stable")
-    handles = []
-    for values, limits in curves.values():
+def bands(ax: Any, curves: Mapping[str, tuple[Array, Array, Array]], x_label: str, y_label: str) -> Any:
+    """For each name, x, values and limits: a line in a band, or dots with bars where x repeats."""
+    ax, handles = _axes(ax), []
+    for x, values, limits in curves.values():
+        order = np.argsort(x, kind="stable")
         x_sorted, values, (low, high) = x[order], values[order], limits[order].T
         repeats = (x_sorted[1:] == x_sorted[:-1]) & ~np.isclose(values[1:], values[:-1], equal_nan=True)
         is_line = x.dtype.kind not in "OUb" and not repeats.any()

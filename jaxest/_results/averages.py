@@ -1,23 +1,28 @@
 """Means over the fit's rows: of a function, or of its slopes and contrasts in a column."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxest._arrays import Array, is_traced, namespace, norm
-from jaxest._inference.covariances import Sandwich, trusts_the_model
+from jaxest._arrays import Array, is_traced, namespace, norm, to_host
+from jaxest._inference.covariances import InPlaceOfModel, trusts_the_model
+from jaxest._inference.linearisation import Linearisation
+from jaxest._inference.smoothness import contradicted
 from jaxest._inputs.columns import Column
 from jaxest._inputs.layout import Layout, Leaf, split
 from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.trees import Structure
-from jaxest._inputs.wording import check_choice, rows_phrase
+from jaxest._inputs.wording import check_choice, quoted, rows_phrase
+from jaxest._modelling.functions import linearised
 from jaxest._modelling.rows import Means, RowValues, read_row_function
 from jaxest._modelling.scenarios import Effect, Scenario
 from jaxest._results.prediction import fitted_table, gaps
 from jaxest._results.state import State
+from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.averaged import Averaged
 from jaxest._sources.origin import Origin
 
@@ -63,11 +68,37 @@ def average(
     means = Means(scenarios, cells, sampling.weights, order)
     title = "Average" if columns is None else "Average marginal effects"
     fixed = state.mapped(means, layout, scale, f"{title}, with the rows taken as fixed").checked()
+    if not is_traced(fixed.linear) and state.code == CONVERGED:
+        if columns is not None and (idle := (fixed.linear.flat == 0) & ~fixed.linear.factor.any(1)).all():
+            raise ValueError(
+                f"The function has no slope in {quoted(np.array(layout.names, object)[idle])}. If it steps "
+                "there, compare averages at chosen values, with .average(fn, at=...)."
+            )
+        if model.outputs[0].program.may_have_kinks:
+            barred = fixed.linear.barred | _is_rough(means, to_host(state.linear), fixed.linear)
+            fixed = dataclasses.replace(fixed, linear=dataclasses.replace(fixed.linear, barred=barred))
     return (
         fixed
         if rows == "fixed"
         else _sampled(fixed, origin, state.linear.flat, f"{title}, over sampled rows")
     )
+
+
+def _is_rough(means: Means, fit: Linearisation, linear: Linearisation) -> Array:
+    """Which means jump as the parameters move by a standard error, as a share above a threshold does."""
+    values, vectors = np.linalg.eigh(fit.meat.matrix)
+    draws = (
+        vectors
+        * np.maximum(values, 0) ** 0.5
+        @ np.random.default_rng(0).choice([-1.0, 1.0], (len(values), 6))
+    )
+
+    def along(direction: Array, t: float) -> tuple[Array, Array]:
+        found, slopes = linearised(means, fit.flat + t * direction, direction[:, None])
+        return found, slopes[:, 0]
+
+    paths = [functools.partial(along, direction) for direction in (fit.factor @ draws).T]
+    return contradicted(paths, (linear.factor @ draws).T, linear.se)
 
 
 def _sampled(fixed: State, origin: Origin, flat: Array, title: str) -> State:
@@ -88,7 +119,7 @@ def _sampled(fixed: State, origin: Origin, flat: Array, title: str) -> State:
         source,
         origin.sampling,
         origin.inputs,
-        Sandwich("HC0") if trusts_the_model(covariance) else covariance,
+        InPlaceOfModel() if trusts_the_model(covariance) else covariance,
     )
     return dataclasses.replace(
         fixed, linear=dataclasses.replace(linear, factor=factor), maps=(), title=title
@@ -105,9 +136,10 @@ def _cells(table: Table, by: Any, sampling: Sampling, values: RowValues) -> tupl
     )
     rows: Array = sampling.positions(units) if values.places is None else sampling.rows
     counted: Array = np.ones(len(rows), bool) if is_traced(sampling.weights) else sampling.weights[units] > 0
-    codes, levels = [], []
+    codes, levels, prefixes = [], [], []
     for given in by if is_several else [by]:
         column = option_column(table, given, "by=", sampling.supplied)
+        prefixes.append(f"{given}=" if isinstance(given, str) else "")
         levels.append(column.levels(rows[counted]))
         codes.append(Column("", column.as_series().iloc[rows[counted]]).codes(levels[-1]))
         if np.isnan(codes[-1]).any():
@@ -125,9 +157,9 @@ def _cells(table: Table, by: Any, sampling: Sampling, values: RowValues) -> tupl
     indices = zip(*np.unravel_index(found, [len(own) for own in levels]))
     cell_of: Array = np.zeros(len(rows), int)
     cell_of[counted] = inverse
-    return tuple(",".join(str(own[i]) for own, i in zip(levels, cell)) for cell in indices), Clusters(
-        cell_of, len(found), ""
-    )
+    return tuple(
+        ",".join(f"{prefix}{own[i]}" for prefix, own, i in zip(prefixes, levels, cell)) for cell in indices
+    ), Clusters(cell_of, len(found), "")
 
 
 def _arranged(

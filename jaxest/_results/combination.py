@@ -1,18 +1,19 @@
 """Several estimates from the same rows as one."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxest._arrays import is_traced, namespace
-from jaxest._inference.covariances import Sandwich, trusts_the_model
+from jaxest._inference.covariances import Covariance, InPlaceOfModel, Sandwich, trusts_the_model
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
 from jaxest._inputs.layout import Layout
 from jaxest._inputs.sampling import Clusters, Placement, Sampling
-from jaxest._inputs.table import check_order
+from jaxest._inputs.table import Table, check_order
 from jaxest._inputs.trees import Structure
 from jaxest._inputs.wording import listing
 from jaxest._results.estimate import Estimate
@@ -71,8 +72,9 @@ def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Samp
             f"{listing(names)} come from data of {listing([f'{s.supplied:,}' for s in samplings])} rows. "
             "Give each the same data, and choose its rows with freq_weights= of 0 and 1."
         )
-    for table in tables[1:]:
-        check_order(tables[0] and tables[0].index, table and table.index, "one estimate's data")
+    known = [table for table in tables if table is not None]
+    for table in known[1:]:
+        _check_same_order(known[0], table)
     is_counted = [
         s.weighting == "freq" and not is_traced(s) and (s.weights * (s.weights - 1)).any() for s in samplings
     ]
@@ -108,10 +110,28 @@ def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Samp
     ), places
 
 
+def _check_same_order(first: Table, other: Table) -> None:
+    check_order(first.index, other.index, "one estimate's data")
+    for name in first.raw.keys() & other.raw.keys():
+        a, b = first.raw[name], other.raw[name]
+        if a.shape != b.shape or a.traced or b.traced or not (a.is_numeric and b.is_numeric):
+            continue
+        same = functools.partial(np.array_equal, equal_nan=True)
+        if not same(a.floats, b.floats) and same(np.sort(a.floats, 0), np.sort(b.floats, 0)):
+            raise ValueError(
+                f"The estimates' data hold {a.title} in another order. Sort them alike, and fit again."
+            )
+
+
 def _under_their_covariance(origin: Origin, members: Sequence[Origin]) -> Origin:
-    plain = Sandwich("HC0")
-    chosen = [m for m in members if not trusts_the_model(m.covariance) and m.covariance != plain]
+    plain: Covariance = Sandwich("HC0")
+    chosen = [
+        m
+        for m in members
+        if not trusts_the_model(m.covariance) and m.covariance not in (plain, InPlaceOfModel())
+    ]
     if not chosen:
+        plain = plain if all(m.covariance == plain for m in members) else InPlaceOfModel()
         is_one = all(m.covariance == members[0].covariance and m.source is members[0].source for m in members)
         sampling = dataclasses.replace(origin.sampling, clusters=())
         return dataclasses.replace(

@@ -56,7 +56,10 @@ def estimate_report(state: State, table: dict[str, Array], most: int | None = No
             *notes,
         ]
     elif linear.barred.any():
-        notes.append(f"No Wald error: {marked(names, linear.barred)}, through a parameter that has none.")
+        notes.append(
+            f"No Wald error: {marked(names, linear.barred)}, through a step or a parameter that has none. "
+            "For a step, use .bootstrap()."
+        )
     if (status := int(state.code)) != CONVERGED:
         title += f": FAILED ({STATUSES[status]})"
         notes.insert(0, "These values are where the solver stopped. Only those with an error are estimates.")

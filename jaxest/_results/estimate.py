@@ -101,8 +101,8 @@ class Estimate(Result):
     def influence(self) -> Array:
         """For each row or group, the derivatives of the k values in its weight.
 
-        Leaving a row out changes the values by about minus that. The outer products sum to the HC0
-        covariance.
+        Leaving one observation out changes the values by about minus that. Without weights, the outer
+        products sum to the HC0 covariance. Sampling weights count as scaled to a mean of one.
         """
         origin, linear = self._require_origin(".influence"), self._linear
         return namespace(linear).where(linear.barred, np.nan, origin.evidence().scores @ linear.factor.T)

@@ -1,6 +1,8 @@
 """Tests on an estimate: Wald's, and on a fit the likelihood ratio, the score and the information matrix."""
 
+import contextlib
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from jaxest._modelling.functions import Map
 from jaxest._results.state import State
 from jaxest._results.test import Test
 from jaxest._solving.restrictions import Surroundings, linearised, restricted_optimum, whitening
-from jaxest._solving.verdict import CONVERGED
+from jaxest._solving.verdict import CONVERGED, through_chart
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
 
@@ -113,11 +115,15 @@ class Tester:
         outcome = score_test(self._step(null, held), inwards, bounds)
         if not is_traced(outcome) and self.source.status == CONVERGED and np.isnan(outcome.statistic):
             raise ValueError(
-                f'There is no score test, since the information is singular under the null. Use method="lr". '
-                f"{_singular(outcome.df) * (not trusts_the_model(self.origin.covariance))}"
+                "There is no score test, since the information or the score's variance is singular under the "
+                'null. Use method="lr", or test fewer restrictions at once.'
             )
         if not trusts_the_model(self.origin.covariance):
             notes.append("The score's variance is the fit's kind of sandwich, taken under the null.")
+        elif self.source.law is None and self.origin.covariance.needs == "scale":
+            notes.append(
+                "It uses the observed information. With response= and support=, it uses the expected."
+            )
         return Test(outcome, "Score", hypothesis, tuple(notes))
 
     def ratio(
@@ -166,18 +172,26 @@ class Tester:
         xp, axes = namespace(null.near, self.around), self.around.axes
         stuck = whitening(axes * held[:, None])[0] @ (axes * held[:, None])
         basis, filler = axes - axes @ stuck.T @ stuck, self.around.unit * stuck.T @ stuck
-        gradient, observed, outer = source.curvature_at(null.near, basis)
+        # Away from an optimum, a chart's own curvature would enter the observed information.
+        flat, jacobian = through_chart(source.problem, null.near)
+        source, basis = (
+            dataclasses.replace(source, problem=dataclasses.replace(source.problem, chart=None)),
+            jacobian @ basis,
+        )
+        gradient, observed, outer = source.curvature_at(flat, basis)
 
-        root = inverse_root((outer if covariance.needs == "likelihood" else observed) + filler)
-        if covariance.needs == "law" or is_traced(root) or np.isnan(root).any():
-            # Away from the estimate the observed information need not be positive definite.
-            spare = source.evidence_at(null.near, basis, sampling).expected if source.law else outer
-            is_sound = xp.isfinite(root).all() & (covariance.needs != "law")
-            root = choose(
-                is_sound, root, inverse_root(spare + filler) * (1.0 if "scale" in source.offers else np.nan)
-            )
-        factor = linearised(source.problem, null.fn, null.near, basis @ root.T)[1]
-        evidence = source.evidence_at(null.near, basis @ root.T, sampling)
+        kinds = (
+            [outer]
+            if covariance.needs == "likelihood"
+            else [observed, outer][: 1 + source.problem.is_likelihood]
+        )
+        if source.law is not None and covariance.needs != "likelihood":
+            with contextlib.suppress(ValueError):  # the distribution has no expected information
+                kinds.insert(0, source.evidence_at(flat, basis, sampling).expected)
+        roots = [inverse_root(information + filler) for information in kinds]
+        root = functools.reduce(lambda first, spare: choose(xp.isfinite(first).all(), first, spare), roots)
+        factor = linearised(source.problem, null.fn, flat, basis @ root.T)[1]
+        evidence = source.evidence_at(flat, basis @ root.T, sampling)
         is_trusted = trusts_the_model(covariance)
         meat = (
             Meat(evidence.dispersion * np.eye(len(root)))

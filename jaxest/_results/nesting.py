@@ -16,6 +16,7 @@ from jaxest._results.test import Test
 from jaxest._solving.problem import evaluate
 from jaxest._solving.steps import generic_vector
 from jaxest._solving.verdict import CONVERGED
+from jaxest._sources.least_squares import LeastSquares
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
@@ -38,6 +39,7 @@ def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> T
     own, other = tester.source, smaller.origin.source
     count = len(own.solution.x) - len(other.solution.x)
     _check_comparable(tester.origin, smaller.origin, count)
+    _check_same_data(tester.origin, smaller.origin)
     value = namespace(other.solution).where(other.status == CONVERGED, other.solution.value, np.nan)
     if (null := _null_by_label(tester, larger, smaller, value)) is not None:
         entries = tuple(larger.layout.names[i] for i in null.fn.entries)  # type: ignore[attr-defined]
@@ -85,6 +87,31 @@ def _check_comparable(larger: Origin, smaller: Origin, count: int) -> None:
             "when missing values are dropped. Fit the smaller model with .refit(fix=...), or on the same "
             "rows."
         )
+
+
+def _check_same_data(larger: Origin, smaller: Origin) -> None:
+    """As far as the two fits read the same columns."""
+    own, other = larger.source, smaller.source
+    assert isinstance(own, Optimum) and isinstance(other, Optimum)
+    if is_traced(own.problem, other.problem):
+        return
+    first, second = (
+        dict(zip(o.inputs.read, to_host(s.problem.columns))) for o, s in ((larger, own), (smaller, other))
+    )
+    pairs = {
+        f"column {name!r}": (first[name], second[name])
+        for name in first
+        if name in second and first[name].ndim == second[name].ndim == 1
+    }
+    if own.law is not None and other.law is not None:
+        pairs["the response"] = first[larger.inputs.response], second[smaller.inputs.response]
+    if isinstance(own, LeastSquares) and isinstance(other, LeastSquares):
+        pairs["sigma="] = ([own.log_sigmas, own.is_absolute], [other.log_sigmas, other.is_absolute])
+    for title, (a, b) in pairs.items():
+        if not np.array_equal(np.asarray(a, float), np.asarray(b, float), equal_nan=True):
+            raise ValueError(
+                f"The two fits differ in {title}, so they are not nested. Fit both to the same data."
+            )
 
 
 def _null_by_label(tester: Tester, larger: State, smaller: State, value: Array) -> Null | None:

@@ -1,6 +1,7 @@
 """A function of the parameters in each row."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,22 +50,29 @@ class Prediction(Estimate):
         return changed
 
     @float64
-    def plot(self, x: Any = None, level: float = 0.95, *, ax: Any = None) -> Any:  # type: ignore[override]
+    def plot(self, x: Any = None, level: float = 0.95, *, by: Any = None, ax: Any = None) -> Any:  # type: ignore[override]
         """Draws the predictions and their pointwise intervals, and returns Matplotlib's axes.
 
         `x` is a column's name, or an array with one value for each prediction. By default it is the one
-        column that varies among those read, or else the row's number.
+        column that varies among those read, or else the row's number. `by`, likewise, draws a curve for each
+        of its levels.
         """
         self._require_single(".plot()")
         leaves, limits, first = self._state.layout.leaves, self.conf_int(level), 0
-        curves: dict[str, tuple[Array, Array]] = {}
+        label, values = self._abscissa(x, n := leaves[0].shape[0])
+        title, levels = ("", np.zeros(n)) if by is None else self._abscissa(by, n)
+        curves: dict[str, tuple[Array, Array, Array]] = {}
         for leaf in leaves:
             entries = first + np.arange(leaf.free).reshape(leaf.shape[0], -1)
             names = Leaf(leaf.path, leaf.shape[1:]).labels()
-            curves |= {name: (self.flat[own], limits[own]) for name, own in zip(names, entries.T)}
+            for (name, own), shown in itertools.product(zip(names, entries.T), np.unique(levels)):
+                rows, key = (
+                    levels == shown,
+                    f"{name}, " * (self._state.layout.size > n) + f"{title} = {shown}",
+                )
+                curves[name if by is None else key] = values[rows], self.flat[own][rows], limits[own][rows]
             first += leaf.free
-        label, values = self._abscissa(x, leaves[0].shape[0])
-        return plots.bands(ax, values, curves, label, f"prediction and {100 * level:g}% interval")
+        return plots.bands(ax, curves, label, f"prediction and {100 * level:g}% interval")
 
     def _abscissa(self, x: Any, n: int) -> tuple[str, Array]:
         rows = self._rows
@@ -93,7 +101,8 @@ def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | 
     if data is None:
         table = fitted_table(inputs, ".predict()")
     else:
-        table = Table(data).coded(inputs.coding, rebuild=True) if inputs.coding.is_active else Table(data)
+        table = _with_constants_repeated(Table(data))
+        table = table.coded(inputs.coding, rebuild=True) if inputs.coding.is_active else table
     group = (
         None
         if data is None or sampling.groups is None
@@ -119,6 +128,9 @@ def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | 
     mapped = state.mapped(
         Predictions(values, complete, sizes), Layout(value.structure, tuple(leaves)), scale, "Predictions"
     )
+    if model.outputs[0].program.may_have_kinks:  # a value on a step is not known exactly
+        barred = mapped.linear.barred | (mapped.linear.factor == 0).all(1)
+        mapped = dataclasses.replace(mapped, linear=dataclasses.replace(mapped.linear, barred=barred))
     prediction = Prediction._of(
         mapped.checked(namespace(complete).concatenate([(~complete).repeat(n) for n in sizes]))
     )
@@ -131,6 +143,16 @@ def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | 
         table, np.arange(len(complete)) if positions is None else positions, [*read & table.raw.keys()]
     )
     return prediction
+
+
+def _with_constants_repeated(table: Table) -> Table:
+    """In new data, one value serves for every row."""
+    if not (constants := [column for column in table.columns if not column.shape]):
+        return table
+    n = next((column.shape[0] for column in table.columns if column.shape), 1)
+    return table.with_columns(
+        {c.name: Column(c.name, namespace(c.raw).broadcast_to(c.raw, (n,))) for c in constants}
+    )
 
 
 def fitted_table(inputs: Inputs, action: str) -> Table:

@@ -43,7 +43,10 @@ class Problem:
 
     @property
     def may_have_kinks(self) -> bool:
-        return any(part.program.may_have_kinks for part in (self.model, self.extra) if part is not None)
+        parts = jax.tree.leaves(
+            (self.model, self.extra, self.spring), lambda node: isinstance(node, Captured)
+        )
+        return any(part.program.may_have_kinks for part in parts if isinstance(part, Captured))
 
     @property
     def is_sum_of_squares(self) -> bool:
@@ -182,8 +185,8 @@ class Evaluation(NamedTuple):
 
 def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:
     """One pass over the data. Differentiating along a whitened basis keeps collinear designs accurate."""
-    packed, k = to_host(_packed_pass(problem, x, basis)), len(x)
-    return Evaluation(packed[0, 0], packed[0, 1], packed[1, :k], packed[2 : k + 2, :k], packed[k + 2 :, :k])
+    packed, k, size = to_host(_packed_pass(problem, x, basis)), len(x), basis.shape[1]
+    return Evaluation(packed[0], packed[1], packed[2 : 2 + k], *packed[2 + k :].reshape(2, size, size))
 
 
 @jax.jit
@@ -193,13 +196,9 @@ def _packed_pass(problem: Problem, x: Array, basis: Array) -> Array:
         (added, pull), (_, stiffness) = along(jax.value_and_grad(problem.added), x, basis)
         value, magnitude = value + added, magnitude + abs(added)
         gradient, hessian = gradient + pull, hessian + stiffness @ basis
-    totals = jnp.stack([value, magnitude])
     # One array costs one transfer to the host.
-    rest = jnp.concatenate([gradient[None], (hessian + hessian.T) / 2, outer])
-    spare = max(0, 2 - len(x))
-    return jnp.concatenate(
-        [jnp.pad(totals, (0, len(x) + spare - 2))[None], jnp.pad(rest, ((0, 0), (0, spare)))]
-    )
+    parts = value, magnitude, gradient, (hessian + hessian.T) / 2, outer
+    return jnp.concatenate([part.ravel() for part in parts])
 
 
 def scores(problem: Problem, x: Array, basis: Array) -> Array:

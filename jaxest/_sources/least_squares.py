@@ -42,7 +42,7 @@ class LeastSquares(Optimum):
     def evidence_at(self, x: Array, basis: Array, sampling: Sampling) -> ModelEvidence:
         evidence = super().evidence_at(x, basis, sampling)
         if not self.is_absolute and self.law is not None:
-            evidence.residual_df = residual_df(sampling, len(x), "The residual variance")
+            evidence.residual_df = residual_df(sampling, len(self.solution.x), "The residual variance")
             evidence.dispersion = self.rss / evidence.residual_df
             evidence.law = Gaussian(self.law.position, evidence.dispersion)
         return evidence

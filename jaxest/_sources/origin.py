@@ -38,6 +38,8 @@ class Inputs:
     table: Table | None
     cluster: tuple[Column, ...] = ()
     parameters: Parameters | None = None
+    read: tuple[Any, ...] = ()
+    """The names of the problem's columns."""
     response: Any = None
     group: Any = None
     missing: Any = "raise"
@@ -54,7 +56,16 @@ class Inputs:
         parameters = None if self.parameters is None or self.parameters.traced else self.parameters
         group = self.group if isinstance(self.group, str) else None
         return Inputs(
-            table, (), parameters, self.response, group, self.missing, self.coding, None, is_inside=False
+            table,
+            (),
+            parameters,
+            self.read,
+            self.response,
+            group,
+            self.missing,
+            self.coding,
+            None,
+            is_inside=False,
         )
 
     @classmethod

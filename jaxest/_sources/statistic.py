@@ -1,6 +1,7 @@
 """A function of the rows' weights, linearised by its derivative in them: the infinitesimal jackknife."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 
 import jax
@@ -9,15 +10,13 @@ import numpy as np
 
 from jaxest._arrays import Array, norm, to_host
 from jaxest._inference.evidence import Evidence
+from jaxest._inference.smoothness import contradicted, contradicted_nearby
 from jaxest._inputs.sampling import Sampling
 from jaxest._resampling.refits import Refits, mapped_refits
 from jaxest._solving.verdict import CONVERGED, NONFINITE
 from jaxest._sources.origin import Origin, Run
 from jaxest._tracing.capture import Captured
 from jaxest._tracing.jaxprs import evaluate
-
-_AGREEMENT = 2e-3
-"""How far a finite change may be from the derivative's account of it, as a share of a typical change."""
 
 
 @jax.tree_util.register_dataclass
@@ -58,29 +57,20 @@ def derivatives(fn: Captured, weights: Array) -> tuple[Array, Refits]:
     return to_host(_derivatives(fn, weights))
 
 
-def contradicted(fn: Captured, weights: Array, flat: Array, slopes: Array) -> Array:
-    """Which values move, under a finite change of the weights, otherwise than their derivatives say.
+def is_rough(fn: Captured, sampling: Sampling, flat: Array, slopes: Array) -> Array:
+    """Which values move, under finite changes of the weights, otherwise than their derivatives say."""
+    weights, may_jump = sampling.weights, fn.program.may_have_kinks
+    size = weights / np.maximum(sampling.copies, 1) ** 0.5
+    directions = size * np.random.default_rng(0).choice([-1.0, 1.0], (6 if may_jump else 1, len(weights)))
 
-    Halving the change shrinks the gap that curvature leaves, but not that of a jump or a hidden dependence.
-    """
-    direction = weights * np.random.default_rng(0).uniform(-1, 1, len(weights))
-    typical = norm(slopes * weights, axis=1) / 2
-
-    def visit(t: float) -> tuple[float, Array, Array]:
+    def along(direction: Array, t: float) -> tuple[Array, Array]:
         slopes, found = derivatives(fn, weights + t * direction)
-        return t, found.flat, np.where(weights > 0, slopes, 0.0) @ direction
+        return found.flat, np.where(weights > 0, slopes, 0.0) @ direction
 
-    def gap(low: tuple, high: tuple) -> Array:
-        width = high[0] - low[0]
-        missed = abs(high[1] - low[1] - width * (low[2] + high[2]) / 2) - 1e-12 * abs(flat)
-        return np.where(missed <= 0, 0.0, missed / (width * typical))
-
-    low, high = (0.0, flat, slopes @ direction), visit(0.5)
-    while np.isnan(high[1] + high[2]).any() and high[0] > 1e-3:  # a fit inside may not survive so much
-        high = visit(high[0] / 4)
-    for _ in range(8):
-        if (gap(low, high) < _AGREEMENT).all():
-            break
-        middle = visit((low[0] + high[0]) / 2)
-        low, high = max((low, middle), (middle, high), key=lambda ends: gap(*ends).max())
-    return ~(gap(low, high) < _AGREEMENT)
+    paths, typical = (
+        [functools.partial(along, direction) for direction in directions],
+        norm(slopes * size, axis=1),
+    )
+    if may_jump:
+        return contradicted(paths, directions @ slopes.T, typical)
+    return contradicted_nearby(paths[0], flat, slopes @ directions[0], typical)

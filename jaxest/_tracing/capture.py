@@ -34,6 +34,7 @@ from jaxest._tracing.repairs import is_narrow, repair, without_index_wraps
 
 _SWITCHES = frozenset(
     {"abs", "max", "min", "clamp", "sign", "lt", "le", "gt", "ge", "reduce_max", "reduce_min", "sort"}
+    | {"floor", "ceil", "round", "argmax", "argmin", "top_k", "lt_to", "le_to"}
 )
 
 

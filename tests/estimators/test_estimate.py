@@ -1,5 +1,7 @@
 """Pipelines, against stacked estimating equations worked by hand."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,3 +149,49 @@ def test_a_strongly_curved_statistic_passes():
 def test_under_vmap(x64):
     found = jax.vmap(lambda y: jx.estimate(lambda y, w: w @ y / w.sum(), y))(np.array([D1, D1]) * [[1], [2]])
     assert_allclose(found.se, [0.935414, 1.870829], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda y, w: jnp.average(y < jnp.average(y, weights=w), weights=w),
+        lambda y, w: jnp.average(y, weights=w) - weighted_median(y, w),
+        lambda y, w: jnp.interp(w.sum() / 2, w[jnp.argsort(y)].cumsum(), jnp.sort(y)),
+    ],
+)
+def test_jumps_are_found_in_nearly_every_sample(statistic):
+    accepted = 0
+    for y in np.random.default_rng(0).normal(size=(40, 201)):
+        with contextlib.suppress(ValueError):
+            accepted += jx.estimate(statistic, y).ok
+    assert accepted <= 4
+
+
+def test_kinks_pass():
+    def clipped(y, w):
+        mean = jnp.average(y, weights=w)
+        return jnp.average(abs(y - mean), weights=w), jnp.average(jnp.clip(y - mean, -1, 1), weights=w)
+
+    assert all(jx.estimate(clipped, y).ok for y in np.random.default_rng(0).exponential(size=(20, 100)))
+
+
+def test_gaps_in_text_and_at_weight_zero():
+    def share(data, w):
+        return jnp.average(data.get("arm") == "a", weights=w)
+
+    df = pd.DataFrame({"arm": ["a", "b", None, None]})
+    assert jx.estimate(share, df, missing="drop").params == 0.5
+    with pytest.raises(ValueError, match="column 'arm', rows 2 and 3"):
+        jx.estimate(share, df)
+    found = jx.estimate(lambda y, w: w @ y / w.sum(), [*D1, np.nan], freq_weights=[1, 1, 1, 1, 0])
+    assert_allclose([found.params, found.se], [3, 0.935414], rtol=1e-6)
+
+
+def test_the_groups_of_an_inner_fit_are_the_units():
+    def fit(data, w=None):
+        return jx.m_estimate(
+            lambda m, row: ((row["y"] - m) ** 2).sum(), 0.0, data, group="school", freq_weights=w
+        )
+
+    found = jx.estimate(lambda data, w: fit(data, w).params, DATA)
+    assert_allclose(found.se, fit(DATA).se)

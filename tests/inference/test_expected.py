@@ -39,6 +39,18 @@ CLOSED_FORMS = {
         [[trigamma(0.3), 1 / 500], [1 / 500, 0.3 / 500**2]],
     ),
     "beta": (lambda p, y: jstats.beta.logpdf(y, *p), [0.7, 40.0], (0, 1), beta_information(0.7, 40.0)),
+    "beta with a pole at 1": (
+        lambda p, y: jstats.beta.logpdf(y, *p),
+        [0.1, 0.7],
+        (0, 1),
+        beta_information(0.1, 0.7),
+    ),
+    "NumPyro's beta with steep poles": (
+        lambda p, y: dist.Beta(*p),
+        [0.1, 0.2],
+        None,
+        beta_information(0.1, 0.2),
+    ),
     "Poisson, large": (lambda p, y: jstats.poisson.logpmf(y, p[0]), [2e5], "count", [[1 / 2e5]]),
     "geometric, long": (
         lambda p, y: jstats.geom.logpmf(y + 1, p[0]),
@@ -91,6 +103,10 @@ def test_a_density_that_does_not_sum_to_one_is_refused():
         jx.fisher(lambda sd, y: -((y / sd) ** 2) / 2, 2.0, D1, kind="expected", support="real")
     with pytest.raises(ValueError, match="does not sum to one"):
         jx.mle(unit_normal, 0.0, D1, support="positive").simulate(0)
+    with pytest.raises(ValueError, match="score's mean is not zero"):
+        jx.cramer_rao(lambda top, y: dist.Uniform(0, top), 2.0, np.zeros(100))
+    with pytest.raises(ValueError, match=r"Found 3 .* outside support"):
+        jx.mle(unit_normal, 0.0, D1, support=[1, 2])
     with pytest.raises(ValueError, match="pass response= and support="):
         jx.mle(unit_normal, 0.0, D1, cov="expected")
 
