@@ -182,8 +182,10 @@ class _Ray:
         )
 
     def _has_levelled(self, before: _Stop, stop: _Stop, wanted: float) -> bool:
-        if stop.found is None:  # far along the way that the fit itself ran off
-            return self.profiler.solution.status == DIVERGED and before.height < 1e-3 and before.distance > 1
+        if stop.found is None:  # the model overflows, far along a level or falling stretch
+            ran_off = self.profiler.solution.status == DIVERGED and before.height < 1e-3
+            is_level = before.climb * before.distance < 0.01 * (1 - before.height)
+            return before.distance > 1 if ran_off else before.distance > 100 and is_level
         if stop.height > 1 or wanted - stop.distance > (wanted - before.distance) / 2:
             return False
         far = stop.distance > 1e3 * (1 + norm(self.ruler @ self.origin))

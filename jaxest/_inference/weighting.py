@@ -87,7 +87,14 @@ class _Round(NamedTuple):
 
 
 def in_steps(
-    problem: MomentProblem, first: Any, weigher: Weigher, steps: Any, solve: Solver, tol: Array
+    problem: MomentProblem,
+    first: Any,
+    weigher: Weigher,
+    steps: Any,
+    solve: Solver,
+    tol: Array,
+    *,
+    differentiable: bool = True,
 ) -> tuple[MomentProblem, Any]:
     """Follows the solution `first` with the later steps. Returns the last problem, and its solution."""
     if steps == 1:
@@ -96,6 +103,7 @@ def in_steps(
     weigher = weigher.frozen(to_host(row_moments(problem, x)))
     if steps == "iterate":
         x, later = _fixed_point(problem, weigher, x, solve, tol)
+        x = _with_derivative(problem, weigher, x, solve) if differentiable and is_traced(x) else x
         status = choose(status == CONVERGED, later, status)
     problem = weighed_at(problem, weigher, x)
     found = solve(problem, x)
@@ -134,13 +142,14 @@ def _fixed_point(
     status = xp.where(
         (last.status == CONVERGED) & (last.change > xp.maximum(tol, 1e-6)), STALLED, last.status
     )
-    if not is_traced(x):
-        return last.x, status
+    return last.x, status
 
+
+def _with_derivative(problem: MomentProblem, weigher: Weigher, fixed_point: Array, solve: Solver) -> Array:
     def tangent_solve(linear: Callable, tangent: Array) -> Array:
         return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent)
 
     def gap(x: Array) -> Array:
         return solve(weighed_at(problem, weigher, x), x).x - x
 
-    return lax.custom_root(gap, last.x, lambda _, x: x, tangent_solve), status
+    return lax.custom_root(gap, fixed_point, lambda _, x: x, tangent_solve)

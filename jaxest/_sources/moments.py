@@ -90,7 +90,7 @@ class Moments(Optimum):
         unit, finest = self.error_scales(origin)
         start, limits = self.inner_start(origin.inputs.parameters), self.refit_limits(finest)
         goal = ACCURACY / 100 * finest * unit**0.5
-        flat, status = mapped_refits(_quick_refit, (problem, plan, start, goal), None, *run)
+        flat, status = mapped_refits(_quick_refit, (problem, plan, start, goal, self.root), None, *run)
         for i in np.flatnonzero(status != CONVERGED):
             drawn = problem.reweighted(np.asarray(draw_weights(run.scheme, np.array([i])), float)[0])
             flat[i], status[i] = as_replicate(_full_refit(drawn, plan, start, limits))
@@ -105,14 +105,17 @@ class _MomentEvidence(ModelEvidence):
 class _Arrival(NamedTuple):
     x: Array
     status: Array
+    bread: Array
 
 
-def _quick_refit(shared: tuple[MomentProblem, Plan, Array, Array], weights: Array, _: None) -> Refits:
-    problem, plan, start, goal = shared
+def _quick_refit(shared: tuple[MomentProblem, Plan, Array, Array, Array], weights: Array, _: None) -> Refits:
+    problem, plan, start, goal, root = shared
 
     def arrive(problem: MomentProblem, start: Array, goal: Array = goal) -> _Arrival:
         found = descend(problem, start, goal, most_steps=50)
-        return _Arrival(found.x, jnp.where(found.arrived, CONVERGED, STALLED).astype(int))
+        return _Arrival(
+            found.x, jnp.where(found.arrived, CONVERGED, STALLED).astype(int), found.products[1:, 1:]
+        )
 
     first = problem.reweighted(weights)
     # The first weight matrix has the user's units, in which this is the size of the moments' noise.
@@ -120,8 +123,10 @@ def _quick_refit(shared: tuple[MomentProblem, Plan, Array, Array], weights: Arra
         weights @ (first.moments(start, first.columns, weights != 0) @ first.whitener.T) ** 2
     ).mean() ** 0.5
     found = arrive(first, start, goal if plan.steps == 1 else 1e-2 * goal * noise)
-    found = in_steps(first, found, plan.weigher, plan.steps, arrive, 10 * goal)[1]
-    return Refits(problem.flat(found.x), found.status)
+    found = in_steps(first, found, plan.weigher, plan.steps, arrive, 10 * goal, differentiable=False)[1]
+    # Moments also vanish on the way to infinity, but their slopes do too. The full solver judges those.
+    is_firm = jnp.linalg.eigvalsh(root.T @ found.bread @ root)[0] > 1e-3
+    return Refits(problem.flat(found.x), jnp.where(is_firm, found.status, STALLED))
 
 
 def _full_refit(problem: MomentProblem, plan: Plan, start: Array, limits: Limits) -> Solution:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxest as jx
-from tests.models import CASES, D1, fitted, instrumented, logit, mroz
+from tests.models import CASES, D1, D2, fitted, instrumented, logit, mroz, simple_logit
 
 DATA = mroz()
 Y, X, Z = DATA.values()
@@ -136,3 +136,28 @@ def test_moments_with_no_root_fail():
 def test_refusals(moments, options, message):
     with pytest.raises(ValueError, match=message):
         jx.gmm(moments, 0.0, D1, **options)
+
+
+def test_replicates_with_no_root_diverge_as_the_likelihoods_do():
+    init = {"a": 0.0, "b": 0.0}
+    boot, peer = (
+        fit.bootstrap(60)
+        for fit in (jx.gmm(jax.grad(simple_logit), init, D2), jx.mle(simple_logit, init, D2))
+    )
+    regular = np.isfinite(peer.replicates).all(1)
+    assert 0 < regular.sum() < 60 and (np.isfinite(boot.replicates).all(1) == regular).all()
+    assert_allclose(boot.replicates[regular], peer.replicates[regular], atol=1e-4)
+
+
+@pytest.mark.parametrize("steps", ["iterate", "cue"])
+def test_the_bootstrap_repeats_every_kind_of_step(steps):
+    fit = jx.gmm(instrumented, np.zeros(4), DATA, steps=steps)
+    boot, shift = fit.bootstrap(4), Z.T @ (Y - X @ fit.params) / len(Y)
+    exact = jx.gmm(
+        lambda b, row: instrumented(b, row) - shift,
+        np.zeros(4),
+        DATA,
+        steps=steps,
+        freq_weights=boot.weights(1),
+    )
+    assert (abs(boot.replicates[1] - exact.params) < 1e-4 * fit.se).all()

@@ -271,3 +271,9 @@ def test_nested_fits_and_refits_must_have_matching_data():
             fit.test(jx.nls(lambda b, row: b, 0.0, cars, **options))
     with pytest.raises(ValueError, match="another index"):
         fit.with_cov(jx.Cluster(np.arange(32) // 2)).refit(cars[::-1])
+
+
+def test_flat_tails_at_a_high_level():
+    # A step function of the covariates inflates the zeros almost as well as the fit does.
+    ends = fitted("zinb_biochemists").profile(lambda p: p["zero"][0]).conf_int(0.9999)
+    assert ends.tolist() == [[-np.inf, np.inf]]
