@@ -20,7 +20,7 @@ from jaxest._inputs.groups import group_width
 from jaxest._inputs.layout import Layout
 from jaxest._inputs.sampling import Clusters, Sampling, missing_policy, read_sampling
 from jaxest._inputs.table import Table
-from jaxest._inputs.wording import quoted
+from jaxest._inputs.wording import check_flag, quoted
 from jaxest._modelling.functions import read_output
 from jaxest._modelling.model import untraceable
 from jaxest._modelling.whole_data import Watched, whole_data
@@ -69,8 +69,7 @@ def estimate(
         raise TypeError(
             "The statistic must be a function of (data, w), where w holds the rows' weights."
         ) from error
-    if not isinstance(throw, bool):
-        raise TypeError(f"throw= is True or False, not {throw!r}.")
+    check_flag("throw", throw)
     cov = "HC0" if cov is None else cov
     table, (covariance, cluster) = Table(data), read_covariance(cov)
     check_offered(covariance, ())
@@ -82,7 +81,7 @@ def estimate(
     }
     (fn, layout, *_), rows, sampling = _read(statistic, table, options)
 
-    slopes, (flat, status) = derivatives(fn, sampling.weights)
+    slopes, (flat, status), on_bound = derivatives(fn, sampling.weights)
     xp = namespace(slopes)
     slopes = xp.where(sampling.weights > 0, slopes, 0.0)
     if not is_traced(slopes) and status == CONVERGED:
@@ -92,7 +91,9 @@ def estimate(
     scores, triangle = xp.linalg.qr(xp.nan_to_num(influence))
     factor = xp.where(status == CONVERGED, triangle.T + 0 * slopes.sum(1)[:, None], np.nan)
     linear = Linearisation(flat, factor, Meat(None), None, np.zeros((len(flat), 0)), (slopes == 0).all(1))
-    origin = Origin(Statistic(fn, status, scores, factor), sampling, Inputs(table), covariance).under(cov)
+    origin = Origin(
+        Statistic(fn, status, on_bound, scores, factor), sampling, Inputs(table), covariance
+    ).under(cov)
     state = State(layout, linear, Ranges.same(layout.size), title="Statistic, by the infinitesimal jackknife")
     if throw and not is_traced(status) and status != CONVERGED:
         raise _failure(statistic, table, rows, int(status), layout)
@@ -119,12 +120,13 @@ def _read(statistic: Callable, table: Table, options: dict[str, Any]) -> tuple[_
     rows = read_sampling(table, [c.gaps for c in used if c.shape[:1] == (supplied.supplied,)], **options)
     if len(rows.weights) != len(supplied.weights) or is_traced(rows.weights):
         found = _traced(statistic, table, rows)
-    if not (groupings := [labels for labels in found.record.groups if len(labels) == len(rows.weights)]):
+    if not (groupings := found.record.groups):
         return found, rows, rows
     codes = [Clusters.of(labels, "").codes for labels in groupings]
-    if is_traced(codes) or any((own != codes[0]).any() for own in codes):
+    if is_traced(codes) or any(len(own) != len(rows.weights) or (own != codes[0]).any() for own in codes):
         raise ValueError(
-            "The fits inside the statistic must share one concrete group= column, which gives its units."
+            "The fits inside the statistic must share one concrete group= column, on all the rows, which "
+            "gives its units. Choose rows by multiplying w by 0 or 1."
         )
     labels = np.full(rows.supplied, np.nan)
     labels[rows.positions(np.arange(len(codes[0])))] = codes[0]
@@ -150,7 +152,9 @@ def _traced(statistic: Callable, table: Table, rows: Sampling, groups: Array | N
         layout, arrays = read_output(result, smooth=False)
         found[:] = layout, data.read if isinstance(data, Watched) else set(table.raw), record
         status = first_failure(record.statuses) if record.statuses else CONVERGED
-        return jnp.concatenate([*(array.ravel() for array in arrays), jnp.asarray(status, float)[None]])
+        return jnp.concatenate(
+            [*(array.ravel() for array in arrays), jnp.array([sum(record.on_bound), status], float)]
+        )
 
     shape = jax.ShapeDtypeStruct(rows.weights.shape if groups is None else (groups.max() + 1,), float)
     # JAX's arrays take traced indices, and NumPy's take masks and NumPy's functions.
@@ -182,7 +186,7 @@ def _check_smooth(fn: Captured, sampling: Sampling, flat: Array, slopes: Array, 
     if (idle := ~slopes.any(1)).any():
         raise ValueError(
             f"The statistic ignores w in {names(idle)}, which would get an error of 0. Weight every sum and "
-            "mean by w, pass freq_weights=w to every fit, and return no constants."
+            "mean by w, pass freq_weights=w to every fit, and return no constants or values on a bound."
         )
 
 

@@ -15,7 +15,7 @@ from jaxest._inference.wald import Ranges
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table, option_column
-from jaxest._inputs.wording import check_count
+from jaxest._inputs.wording import check_count, check_flag
 from jaxest._modelling.parts import Part, check_support
 from jaxest._modelling.setup import Setup, set_up
 from jaxest._results.fit import Fit, FitError
@@ -61,8 +61,7 @@ def fit_parts(
     extra: Callable | None = None,
     solve: Callable[[Job], Optimum] = plain_optimum,
 ) -> Fit:
-    if not isinstance(throw, bool):
-        raise TypeError(f"throw= is True or False, not {throw!r}.")
+    check_flag("throw", throw)
     estimator, (covariance, cluster) = _Estimator(solve, _limits(tol, max_steps), throw), read_covariance(cov)
     setup = set_up(parts, [Table(own) for own in data], init, as_start=True, extra=extra, cluster=cluster)
     return estimator.fit(setup, covariance, cluster, starts)
@@ -78,8 +77,9 @@ class _Estimator:
         parameters, table, part = setup.parameters, setup.table, setup.pieces[0].part
         columns = tuple(option_column(table, given, "cluster=", setup.sampling.supplied) for given in cluster)
         sampling = setup.sampling.clustered_by(table, columns)
-        if part.support is not None and len(setup.pieces) == 1:
-            check_support(setup.pieces[0])
+        for piece in setup.pieces:
+            if piece.part.support is not None:
+                check_support(piece)
         source = self.solve(Job(setup, sampling, covariance, self.limits, starts))
         response = None if setup.law is None else setup.pieces[0].model.used[setup.law.position].name
         read = tuple(column.name for column in setup.pieces[0].model.used) if len(setup.pieces) == 1 else ()
@@ -94,8 +94,7 @@ class _Estimator:
             None if not eager or source.status == CONVERGED else _failure(setup, source, explain=self.throw)
         )
         linear = source.linearisation(is_trusted=self.throw and eager)
-        if self.throw:
-            linear = inner_fits.report(setup, source.status, linear)
+        linear = inner_fits.report(setup, source, linear, must_converge=self.throw)
         state = State(parameters.layout, linear, Ranges(parameters.low, parameters.high))
         fit = Fit._of(state.under(origin) if failure is None else _as_far_as_possible(state, origin))
         if failure is not None:

@@ -12,6 +12,7 @@ from jaxest._arrays import Array, PyTree, is_traced, namespace, to_host
 from jaxest._estimators.fitting import Job, fit_parts
 from jaxest._inference.covariances import check_offered
 from jaxest._inference.weighting import Weigher, in_steps, inverse_root, weighed_at
+from jaxest._inputs.wording import check_flag
 from jaxest._modelling import terms
 from jaxest._modelling.parts import Part
 from jaxest._results.fit import Fit
@@ -68,8 +69,7 @@ def gmm(
     """
     if isinstance(steps, bool) or steps not in (1, 2, "iterate", "cue"):
         raise ValueError(f'steps={steps!r} is not available. The choices are 1, 2, "iterate" and "cue".')
-    if not isinstance(centre, bool):
-        raise TypeError(f"centre= is True or False, not {centre!r}.")
+    check_flag("centre", centre)
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     part = Part(moments, terms.moments, per_row=per_row, group=group, missing=missing, **weights)
     matrix = None if weight_matrix is None else namespace(weight_matrix).array(weight_matrix, float, ndmin=2)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxest._arrays import Array, is_traced
@@ -14,12 +15,14 @@ from jaxest._inference.linearisation import Linearisation
 from jaxest._inputs.table import option_column
 from jaxest._modelling.setup import Setup
 from jaxest._solving.verdict import CONVERGED
+from jaxest._sources.optimum import Optimum
 
 
 @dataclasses.dataclass
 class Record:
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     statuses: list[Array] = dataclasses.field(default_factory=list)
+    on_bound: list[Array] = dataclasses.field(default_factory=list)
     read: set[Any] = dataclasses.field(default_factory=set)
     groups: list[Array] = dataclasses.field(default_factory=list)
     """The rows' labels, for each weighted fit with `group=`."""
@@ -37,14 +40,19 @@ def recorded() -> Iterator[Record]:
         _record.reset(token)
 
 
-def report(setup: Setup, status: Array, linear: Linearisation) -> Linearisation:
+def report(setup: Setup, source: Optimum, linear: Linearisation, *, must_converge: bool) -> Linearisation:
     """A status cannot leave a `vmap` or a loop in the statistic, so there a failure makes the values NaN."""
-    if (record := _record.get()) is None or not is_traced(status):
+    if (record := _record.get()) is None or not is_traced(status := source.status):
         return linear
     record.read.update(column.name for piece in setup.pieces for column in piece.model.used)
     grouped = (p for p in setup.pieces if p.part.group is not None and is_traced(p.sampling.weights))
     record.groups += [option_column(p.table, p.part.group, "group=", None).labels for p in grouped]
     if get_opaque_trace_state() == record.trace:
-        record.statuses.append(status)
+        record.statuses += [status] * must_converge
+        record.on_bound += [source.on_bound.any()] * any(
+            np.isfinite(ends).any() for ends in setup.parameters.box()
+        )
+        return linear
+    if not must_converge:
         return linear
     return dataclasses.replace(linear, flat=linear.flat * jnp.where(status == CONVERGED, 1.0, jnp.nan))

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxest._arrays import PyTree, namespace, to_host
 from jaxest._estimators.fitting import Job, fit_parts
+from jaxest._inputs.wording import check_flag
 from jaxest._modelling import terms
 from jaxest._modelling.parts import Part
 from jaxest._results.fit import Fit
@@ -47,8 +48,7 @@ def nls(
     >>> jx.nls(mean, {"top": 1.0, "half": 1.0}, data, response="rate").flat.round(2)
     array([10.17,  2.16])
     """
-    if not isinstance(absolute_sigma, bool):
-        raise TypeError(f"absolute_sigma= is True or False, not {absolute_sigma!r}.")
+    check_flag("absolute_sigma", absolute_sigma)
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     part = Part(
         mean, terms.squares, response=response, sigma=sigma, per_row=per_row, missing=missing, **weights

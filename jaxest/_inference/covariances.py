@@ -110,6 +110,7 @@ class Sandwich:
         return "leverage" if self.kind in _POWERS else None
 
     def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
+        sampling.require_variation()
         if self.kind in _POWERS:
             return Meat(row_meat(inflated_rows(evidence, sampling, _POWERS[self.kind]), sampling))
         factor = sampling.nobs / residual_df(sampling, evidence.free, "HC1") if self.kind == "HC1" else 1.0
@@ -126,7 +127,8 @@ class InPlaceOfModel:
     needs = None
 
     def meat(self, evidence: Evidence, sampling: Sampling) -> Meat:
-        return Meat(Sandwich("HC0").meat(evidence, sampling).matrix + evidence.extra_information)
+        extras = sum(root.T @ root for root in evidence.extra_roots().values())
+        return Meat(Sandwich("HC0").meat(evidence, sampling).matrix + extras)
 
     def describe(self, sampling: Sampling, meat: Meat) -> str:
         return Sandwich("HC0").describe(sampling, meat)
@@ -178,8 +180,8 @@ class ClusterSandwich(Sandwich):
         for ways in range(1, len(sampling.clusters) + 1):
             for groupings in itertools.combinations(sampling.clusters, ways):
                 grouping = functools.reduce(Clusters.crossed, groupings)
-                sums, count = grouping.sums(weighted), grouping.count(sampling.weights)
-                factor = 1.0 if self.kind == "CR0" else count / (count - 1)
+                sums, count = grouping.sums(weighted), evidence.count(grouping, sampling.weights)
+                factor = 1.0 if self.kind == "CR0" else _by_pair(count / (count - 1))
                 meat = meat - (-1) ** ways * factor * (sums.T @ sums)
         if self.kind == "CR1S":
             meat = meat * (sampling.nobs - 1) / residual_df(sampling, evidence.free, "CR1S")
@@ -237,16 +239,20 @@ def row_meat(scores: Array, sampling: Sampling) -> Array:
 
 
 def reference_df(sampling: Sampling, evidence: Evidence) -> Array:
-    counts = [grouping.count(sampling.weights) for grouping in sampling.clusters]
+    counts = [evidence.count(grouping, sampling.weights).min() for grouping in sampling.clusters]
     return namespace(counts).asarray(counts, float).min() - 1 if counts else evidence.residual_df
 
 
 def residual_df(sampling: Sampling, k: Array, kind: str) -> Array:
-    """n - k. With a k for each coordinate, the geometric mean for each pair of them."""
     left = sampling.nobs - k
     if not is_traced(left) and np.any(left <= 0):
         raise ValueError(
             f"{kind} divides by n - k, but there are {sampling.nobs:g} observations for {np.max(k)} "
             "parameters. Fit fewer parameters, or use a covariance without that factor."
         )
-    return (left * left[:, None]) ** 0.5 if np.ndim(left) else left
+    return _by_pair(left)
+
+
+def _by_pair(factor: Array) -> Array:
+    """If there is one for each coordinate, the geometric mean for each pair of them."""
+    return (factor * factor[:, None]) ** 0.5 if np.ndim(factor) else factor

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace, to_host, transformed
 from jaxest._inference.laws import MASS_TOLERANCE, Density, Gaussian, Law, second_derivatives
-from jaxest._inputs.sampling import Placement, Sampling
+from jaxest._inputs.sampling import Clusters, Placement, Sampling
 from jaxest._inputs.wording import rows_phrase
 from jaxest._solving.moments import MomentProblem
 from jaxest._solving.problem import Columns, Problem, scores
@@ -54,10 +54,13 @@ class Evidence:
         """With a 1 on the diagonal for each coordinate that is held."""
         return np.eye(self.size)
 
-    @property
-    def extra_information(self) -> Array:
-        """That of a likelihood's term which belongs to no unit."""
-        return np.zeros((self.size, self.size))
+    def extra_roots(self) -> dict[int, Array]:
+        """For each likelihood's extra term, by its identity, R with R' R its information."""
+        return {}
+
+    def count(self, grouping: Clusters, weights: Array) -> Array:
+        """The clusters that bear on the coordinates, in all or for each."""
+        return grouping.count(weights)
 
     def blocks(self, n: int) -> Iterator[tuple[Array, Array]]:
         """Runs of rows, each with its matrices."""
@@ -91,9 +94,21 @@ class JointEvidence(Evidence):
     def total_information(self) -> Array:
         return _block_diagonal([member.total_information for member in self.members])
 
-    @property
-    def extra_information(self) -> Array:
-        return _block_diagonal([member.extra_information for member in self.members])
+    def extra_roots(self) -> dict[int, Array]:
+        roots, ends = dict[int, Array](), np.cumsum([member.size for member in self.members])
+        for member, end in zip(self.members, ends):
+            for key, root in member.extra_roots().items():
+                roots[key] = roots.get(key, 0) + namespace(root).pad(
+                    root, [(0, 0), (end - member.size, self.size - end)]
+                )
+        return roots
+
+    def count(self, grouping: Clusters, weights: Array) -> Array:
+        shares = (place.spread(np.arange(self.n), np.ones_like) for place in self.places)
+        counts = [
+            m.count(grouping, weights * share) + np.zeros(m.size) for m, share in zip(self.members, shares)
+        ]
+        return namespace(counts).concatenate(counts)
 
 
 def _block_diagonal(blocks: Sequence[Array]) -> Array:
@@ -181,13 +196,16 @@ class ModelEvidence(Evidence):
             total = sum(
                 xp.tensordot(weights[rows], matrices, 1) for rows, matrices in self.blocks(len(weights))
             )
-        return total + self.extra_information
+        return (
+            total if self.problem.extra is None else total + to_host(_extra(self.problem, self.x, self.basis))
+        )
 
-    @property
-    def extra_information(self) -> Array:
+    def extra_roots(self) -> dict[int, Array]:
         if self.problem.extra is None or not self.problem.is_likelihood:
-            return super().extra_information
-        return to_host(_extra(self.problem, self.x, self.basis))
+            return {}
+        xp = namespace(information := to_host(_extra(self.problem, self.x, self.basis)))
+        values, vectors = xp.linalg.eigh(xp.nan_to_num(information))
+        return {id(self.problem.extra): (vectors * xp.maximum(values, 0) ** 0.5).T}
 
     def _if_regular(self, information: Array, drift: Array) -> Array:
         """`drift` sums the rows' squared mean scores, which are zero if the density always sums to one."""

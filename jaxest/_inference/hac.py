@@ -8,7 +8,7 @@ from jaxest._arrays import Array, is_traced, namespace
 from jaxest._inference.covariances import Meat, residual_df
 from jaxest._inference.evidence import Evidence
 from jaxest._inputs.sampling import Sampling
-from jaxest._inputs.wording import check_choice, check_count
+from jaxest._inputs.wording import check_choice, check_count, check_flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,7 @@ class HAC:
         if self.lags is not None:
             check_count("lags", self.lags, least=0)
         check_choice("kernel", self.kernel, ["bartlett", "quadratic-spectral"])
-        if not isinstance(self.adjust, bool):
-            raise TypeError(f"adjust= is True or False, not {self.adjust!r}.")
+        check_flag("adjust", self.adjust)
 
     def meat(self, evidence: Evidence, sampling: Sampling, bandwidth: Array = None) -> Meat:
         series = _series(evidence.scores, sampling)
@@ -71,7 +70,7 @@ def _series(scores: Array, sampling: Sampling) -> Array:
         raise ValueError("jx.HAC needs one series, but this fit has several parts. Use jx.Cluster or HC0.")
     if is_traced(weights):
         return (scores * weights[:, None])[namespace(weights).argsort(weights == 0, stable=True)]
-    if sampling.weighting == "freq" and (weights * (weights - 1)).any():
+    if sampling.repeats_rows:
         raise ValueError(
             "jx.HAC needs one row for each time, so freq_weights= cannot apply. Use prob_weights=."
         )

@@ -110,10 +110,32 @@ class ClusterLeverages:
 
     def satterthwaite_df(self, factor: Array) -> Array:
         """For each row of the factor."""
+        if len(factor) > 4 * factor.shape[1] ** 2 and not is_traced(self, factor):
+            return self._many_df(factor @ self.root)
         length = len(factor) if is_traced(self, factor) else max(1, 2**20 // self.values.size)
         rows = (factor / norm(factor, axis=1)[:, None])[:, None]
         parts = [self.hotelling_df(rows[first : first + length]) for first in range(0, len(factor), length)]
         return namespace(parts).concatenate(parts)
+
+    def _many_df(self, contrasts: Array) -> Array:
+        """The same as a quartic form in the contrast, so that no row costs a pass over the clusters."""
+        (count, k), vectors = self.values.shape, self.vectors
+
+        def with_values(values: Array) -> Array:
+            return ((vectors * values[:, None]) @ vectors.mT).reshape(count, k * k)
+
+        shared = with_values(self.values * self.inflations)
+        own, overlap = (with_values(self.values**power * self.inflations**2) for power in (1, 2))
+        crossed = (shared.T @ shared).reshape(k, k, k, k).swapaxes(1, 2).reshape(k * k, k * k)
+        quartic, kept = (
+            own.T @ (own - 2 * overlap) + crossed.T @ crossed,
+            with_values(self.values * (self.inflations > 0)).sum(0),
+        )
+        parts = []
+        for rows in np.array_split(contrasts, 1 + contrasts.size * k // 2**22):
+            pairs = (rows[:, :, None] * rows[:, None]).reshape(len(rows), -1)
+            parts.append((pairs @ kept) ** 2 / ((pairs @ quartic) * pairs).sum(1))
+        return np.concatenate(parts)
 
 
 def inflated_clusters(

@@ -34,8 +34,8 @@ class Weigher:
         own, xp = self.sampling.weights, namespace(moments, weights, self.sampling)
         if self.centre:
             moments = moments - weights @ moments / weights.sum()
-        if weights is not own:  # a unit that is drawn twice counts twice, and not four times
-            drawn = weights > 0
+        if is_traced(weights, own) or (weights != own).any():
+            drawn = weights > 0  # a unit that is drawn twice counts twice, and not four times
             moments = (
                 moments
                 * (drawn * (xp.where(drawn, weights, 1.0) / xp.where(drawn, own, 1.0)) ** 0.5)[:, None]

@@ -87,6 +87,15 @@ class Sampling:
         return self.copies.sum(-1)
 
     @property
+    def repeats_rows(self) -> bool:
+        """Whether a row is known to stand for other than one observation or none."""
+        return (
+            self.weighting == "freq"
+            and not is_traced(self.weights)
+            and bool((self.weights * (self.weights - 1)).any())
+        )
+
+    @property
     def width(self) -> int | None:
         """To which the groups are padded."""
         return None if self.groups is None else self.groups.mask.shape[1]
@@ -105,7 +114,8 @@ class Sampling:
         if len(self.weights) != len(other.weights) or is_traced(self, other):
             return len(self.weights) == len(other.weights)
         same_rows = self.supplied != other.supplied or np.array_equal(self.kept, other.kept)  # type: ignore[arg-type]
-        return same_rows and np.allclose(self.weights, other.weights, rtol=1e-12, atol=0)
+        same_strata = np.array_equal(*(s.strata and s.strata.codes for s in (self, other)))  # type: ignore[arg-type]
+        return same_rows and same_strata and np.allclose(self.weights, other.weights, rtol=1e-12, atol=0)
 
     def select(self, values: Array) -> Array:
         return values if self.kept is None else namespace(values, self.kept).asarray(values)[self.kept]
@@ -120,6 +130,16 @@ class Sampling:
         """For a function that applies the weights itself: a NaN at weight 0 takes a counted row's value."""
         xp, idle = namespace(values, self.weights), self.weights == 0
         return xp.where((xp.isnan(values).T & idle).T, xp.asarray(values)[idle.argmin()], values)
+
+    def require_variation(self) -> None:
+        if self.strata is None or self.clusters or is_traced(self.weights):
+            return
+        for part in np.flatnonzero(self.strata.sums(self.copies[:, None]) == 1):
+            raise ValueError(
+                f"Part {part} (counting from 0) has one unit, so a sandwich or a bootstrap cannot see its "
+                'variation. Use the observed covariance, and rows="fixed" in an average; or move its term '
+                "to extra=."
+            )
 
     def centred(self, scores: Array) -> Array:
         """Less their mean in each stratum, since the strata's sizes are fixed."""
@@ -198,7 +218,6 @@ def read_sampling(
     prob_weights: Any,
     cluster: Sequence[Any],
     missing: str | Mapping[Any, str],
-    dropped: Array = False,
 ) -> Sampling:
     """Applies the policy for missing values to the used columns, the weights and the labels in `cluster`."""
     if freq_weights is not None and prob_weights is not None:
@@ -221,7 +240,7 @@ def read_sampling(
         if policy(column) == "drop" and not column.traced:
             gaps.append((column, Clusters.of(column.labels, "").codes < 0, "drop"))
 
-    dropped = dropped | np.zeros(n, bool)
+    dropped: Array = np.zeros(n, bool)
     for _, absent, action in gaps:
         if action == "drop":
             dropped = dropped | absent

@@ -43,3 +43,8 @@ def check_count(option: str, given: Any, least: int = 1) -> None:
 def check_level(level: float) -> None:
     if not 0 < level < 1:
         raise ValueError(f"level= is a probability between 0 and 1, such as 0.95, not {level!r}.")
+
+
+def check_flag(option: str, given: Any) -> None:
+    if not isinstance(given, bool):
+        raise TypeError(f"{option}= is True or False, not {given!r}.")

@@ -56,7 +56,7 @@ def capture_function(
     return capture(trace(flat_output, jax.ShapeDtypeStruct((layout.size,), np.float64))), layouts[-1]
 
 
-def linearised(fn: Map, flat: Array, directions: Array) -> tuple[Array, Array]:
+def along_columns(fn: Map, flat: Array, directions: Array) -> tuple[Array, Array]:
     """The value, and its derivatives along the columns of `directions`."""
     value, slopes = to_host(_along(fn, flat, directions))
     return value, slopes.T

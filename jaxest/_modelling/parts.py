@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxest._inputs.groups import Mask, group_width, with_mask
 from jaxest._inputs.layout import Layout
 from jaxest._inputs.sampling import Sampling, read_sampling
 from jaxest._inputs.table import Table, option_column
-from jaxest._inputs.wording import rows_phrase, suggestion
+from jaxest._inputs.wording import check_flag, rows_phrase, suggestion
 from jaxest._modelling import terms
 from jaxest._modelling.model import Model, read_model
 from jaxest._solving.problem import Problem
@@ -43,8 +43,7 @@ class Part:
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"The model must be a function of (params, row), not {type(self.fn).__name__}.")
-        if not isinstance(self.per_row, bool):
-            raise TypeError(f"per_row= is True or False, not {self.per_row!r}.")
+        check_flag("per_row", self.per_row)
         if self.takes_weights and self.kind not in (terms.likelihood, terms.loss):
             raise TypeError("Only jx.mle and jx.m_estimate take a function of (params, data, w). Drop w.")
         if self.whole and self.group is not None:
@@ -53,9 +52,8 @@ class Part:
             raise ValueError(
                 "support= describes one row's response, so the model must take one row. Drop it."
             )
-        drops = "drop" in self.missing.values() if isinstance(self.missing, dict) else self.missing == "drop"
-        if self.whole and not self.takes_weights and (drops or self.freq_weights is not None):
-            option = 'missing="drop"' if drops else "freq_weights="
+        if self.whole and not self.takes_weights and (self.drops or self.freq_weights is not None):
+            option = 'missing="drop"' if self.drops else "freq_weights="
             raise ValueError(
                 f"{option} cannot apply with per_row=False: removing or repeating a row would change the "
                 "terms of the others. Prepare the rows yourself, or write loglik(params, data, w)."
@@ -66,6 +64,12 @@ class Part:
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         arguments = [p for p in inspect.signature(self.fn).parameters.values() if p.kind in positional]
         return len(arguments) > 2 and arguments[2].default is inspect.Parameter.empty
+
+    @property
+    def drops(self) -> bool:
+        return (
+            "drop" in self.missing.values() if isinstance(self.missing, Mapping) else self.missing == "drop"
+        )
 
     @property
     def whole(self) -> bool:
@@ -138,6 +142,10 @@ def read_part(
     weights = {"freq_weights": part.freq_weights, "prob_weights": part.prob_weights}
     sampling = read_sampling(seen, model.used, cluster=labels, missing=part.missing, **weights)
     if group is not None and rows:
+        if part.drops and any(column.traced for column in model.used):
+            raise ValueError(
+                'With group=, missing="drop" needs concrete columns. Mask the gaps in the model.'
+            )
         sampling = sampling.grouped_by(group, rows[0])
     elif weighted and sampling.kept is not None:
         rows = (len(sampling.kept),)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxest._arrays import Array, PyTree
+from jaxest._arrays import Array, PyTree, is_traced, to_host
 from jaxest._inputs.columns import Column
-from jaxest._inputs.groups import with_mask
+from jaxest._inputs.groups import Groups, with_mask
 from jaxest._inputs.layout import Layout, split
 from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.table import Table
@@ -60,6 +61,8 @@ class RowValues:
     @classmethod
     def of(cls, model: Model, sampling: Sampling) -> "RowValues":
         (fn,), groups = model.outputs, sampling.groups
+        if groups is not None and is_traced(groups):
+            raise TypeError("Predictions and averages need concrete group= labels. Close over them.")
         places = groups.by_row() if groups is not None and len(fn.shape) == 2 else None
         return cls(fn, model.arrays(sampling), places, len(sampling.weights))
 
@@ -76,6 +79,30 @@ class RowValues:
             values = at(self.columns) if self.baseline is None else at(self.columns) - at(self.baseline)
         values = values if self.places is None else values[self.places]
         return values if self.unless is None else jnp.where(self.unless[0], self.unless[1](flat), values)
+
+
+def check_padding(model: Model, sampling: Sampling, flat: Array) -> None:
+    """Raises if a function of groups gives other values when they are padded with another row."""
+    groups = sampling.groups
+    if (
+        groups is None
+        or is_traced(sampling, flat, model.outputs)
+        or groups.mask.all()
+        or any(c.traced for c in model.used)
+    ):
+        return
+    repadded = Groups(np.where(groups.mask, groups.members, groups.members[:, :1]), groups.mask)
+    one, other = (
+        to_host(_values(RowValues.of(model, dataclasses.replace(sampling, groups=own)), flat))
+        for own in (groups, repadded)
+    )
+    if not np.allclose(one, other, rtol=1e-9, atol=1e-12 * np.nanmax(abs(one)), equal_nan=True):
+        raise ValueError(
+            'The groups are padded to one size, and the function counts the padding. Apply row["mask"].'
+        )
+
+
+_values = jax.jit(RowValues.__call__)
 
 
 @jax.tree_util.register_dataclass

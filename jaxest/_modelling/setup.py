@@ -62,6 +62,7 @@ class Setup:
                     "The fit's weights, clusters, groups or sigma were arrays for its own rows, and these "
                     "data have another index. Put them in columns, and fit with their names."
                 )
+        cluster = _for_each_part(cluster, len(tables))
         pieces = [
             read_part(old.part, table.coded(old.table.coding, rebuild=True), layout, cluster, old)
             for old, table in zip(self.pieces, tables)
@@ -105,9 +106,8 @@ def set_up(
     cluster: Sequence[Any] = (),
 ) -> Setup:
     has_prob_weights = any(part.prob_weights is not None for part in parts)
-    if len(parts) > 1:
-        cluster = [column for column in cluster if isinstance(column, str)]
-        parts = _with_plain_weights(parts) if has_prob_weights else parts
+    cluster = _for_each_part(cluster, len(parts))
+    parts = _with_plain_weights(parts) if has_prob_weights and len(parts) > 1 else parts
     levels: dict[str, list[Any]] = {}
 
     def entries_of(name: str) -> list[Any]:
@@ -141,6 +141,11 @@ def set_up(
     return _assembled(
         parameters, pieces, None if extra is None else _extra(extra, parameters), has_prob_weights
     )
+
+
+def _for_each_part(cluster: Sequence[Any], count: int) -> list[Any]:
+    """An array of labels is for all the parts' rows together."""
+    return [column for column in cluster if count == 1 or isinstance(column, str)]
 
 
 def _check_size(parameters: Parameters) -> None:

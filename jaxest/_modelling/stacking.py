@@ -11,6 +11,7 @@ from jaxest._arrays import Array, namespace
 from jaxest._inputs.coding import Coding
 from jaxest._inputs.columns import Column, Derived
 from jaxest._inputs.formulas import Matrix
+from jaxest._inputs.groups import Groups
 from jaxest._inputs.layout import split
 from jaxest._inputs.sampling import Clusters, Sampling, normalised
 from jaxest._inputs.table import Table
@@ -31,9 +32,21 @@ def stacked_sampling(pieces: Sequence[Piece], has_prob_weights: bool) -> Samplin
     weighting = "prob" if has_prob_weights else next((s.weighting for s in samplings if s.weighting), None)
     weights = normalised(xp.concatenate([sampling.weights for sampling in samplings]), weighting)
     strata = Clusters(np.repeat(np.arange(len(sizes)), sizes), len(sizes), "part")
-    return Sampling(
-        weights, (), None if len(kept) == firsts[-1] else kept, int(firsts[-1]), weighting, strata=strata
-    )
+    groups = None
+    if width := max(sampling.width or 0 for sampling in samplings):
+        own = [
+            s.groups or Groups(s.positions(np.arange(n))[:, None], np.ones((n, 1), bool))
+            for s, n in zip(samplings, sizes)
+        ]
+        margins = [((0, 0), (0, width - part.mask.shape[1])) for part in own]
+        members = [
+            first + xp.pad(part.members, margin, "edge") for first, part, margin in zip(firsts, own, margins)
+        ]
+        groups = Groups(
+            xp.concatenate(members), xp.concatenate([xp.pad(p.mask, m) for p, m in zip(own, margins)])
+        )
+    kept = None if len(kept) == firsts[-1] and groups is None else kept
+    return Sampling(weights, (), kept, int(firsts[-1]), weighting, groups, strata)
 
 
 def stacked_problem(pieces: Sequence[Piece], sampling: Sampling) -> Problem:

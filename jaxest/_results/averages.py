@@ -17,8 +17,8 @@ from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.trees import Structure
 from jaxest._inputs.wording import check_choice, quoted, rows_phrase
-from jaxest._modelling.functions import linearised
-from jaxest._modelling.rows import Means, RowValues, read_row_function
+from jaxest._modelling.functions import along_columns
+from jaxest._modelling.rows import Means, RowValues, check_padding, read_row_function
 from jaxest._modelling.scenarios import Effect, Scenario
 from jaxest._results.prediction import fitted_table, gaps
 from jaxest._results.state import State
@@ -46,6 +46,7 @@ def average(
     observed = Scenario(model, table, sampling)
     at_labels, grid = observed.grid(at)
     gaps(model.on(grid[0].columns), sampling, origin.inputs, may_drop=False)
+    check_padding(model.on(grid[0].columns), sampling, state.linear.flat)
 
     if columns is None:
         effects = {None: [Effect(None, [scenario.values()]) for scenario in grid]}
@@ -94,7 +95,7 @@ def _is_rough(means: Means, fit: Linearisation, linear: Linearisation) -> Array:
     )
 
     def along(direction: Array, t: float) -> tuple[Array, Array]:
-        found, slopes = linearised(means, fit.flat + t * direction, direction[:, None])
+        found, slopes = along_columns(means, fit.flat + t * direction, direction[:, None])
         return found, slopes[:, 0]
 
     paths = [functools.partial(along, direction) for direction in (fit.factor @ draws).T]
@@ -129,7 +130,7 @@ def _sampled(fixed: State, origin: Origin, flat: Array, title: str) -> State:
 def _cells(table: Table, by: Any, sampling: Sampling, values: RowValues) -> tuple[Labels, Clusters]:
     """The combinations of levels that occur, in sorted order."""
     units = np.arange(values.units) if values.places is None else values.places[0]
-    if by is None:
+    if by is None or (isinstance(by, list | tuple) and not by):
         return None, Clusters(np.zeros(len(units), int), 1, "")
     is_several = isinstance(by, list | tuple) and all(
         isinstance(name, str) and name in table.raw for name in by

@@ -51,7 +51,7 @@ def combine(estimates: Mapping[str, Estimate], *, cov: Any = None) -> Estimate:
     sampling, places = _shared_units(list(origins.values()), list(estimates))
     source = Joint(tuple(origins.values()), places, tuple(state.maps for state in states), owners)
     origin = Origin(source, sampling, members[0].inputs, Sandwich("HC0"))
-    origin = _under_their_covariance(origin, members) if cov is None else origin.under(cov)
+    origin = _under_their_covariance(origin, members, len(origins)) if cov is None else origin.under(cov)
 
     xp = namespace([(state.linear, state.layout, state.ranges) for state in states])
     ranges = Ranges(
@@ -75,9 +75,7 @@ def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Samp
     known = [table for table in tables if table is not None]
     for table in known[1:]:
         _check_same_order(known[0], table)
-    is_counted = [
-        s.weighting == "freq" and not is_traced(s) and (s.weights * (s.weights - 1)).any() for s in samplings
-    ]
+    is_counted = any(sampling.repeats_rows for sampling in samplings)
     alike = len({s.weighting for s in samplings}) == 1 or not any(s.weighting == "prob" for s in samplings)
     if is_traced(samplings):
         alike = all(s.weighting is None and s.kept is None for s in samplings) or all(
@@ -94,9 +92,7 @@ def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Samp
     counts = np.zeros(n)
     for own, sampling in zip(rows, samplings):
         counts[own] = np.maximum(counts[own], sampling.copies)
-    if any(is_counted) and any(
-        (s.copies * (s.copies - counts[own])).any() for own, s in zip(rows, samplings)
-    ):
+    if is_counted and any((s.copies * (s.copies - counts[own])).any() for own, s in zip(rows, samplings)):
         raise ValueError(
             "The estimates count the same row a different number of times. Give them the same freq_weights=."
         )
@@ -106,7 +102,7 @@ def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Samp
         for own, s in zip(rows, samplings)
     )
     return Sampling(
-        counts[kept], (), kept if len(kept) < n else None, n, "freq" if any(is_counted) else None
+        counts[kept], (), kept if len(kept) < n else None, n, "freq" if is_counted else None
     ), places
 
 
@@ -123,7 +119,7 @@ def _check_same_order(first: Table, other: Table) -> None:
             )
 
 
-def _under_their_covariance(origin: Origin, members: Sequence[Origin]) -> Origin:
+def _under_their_covariance(origin: Origin, members: Sequence[Origin], sources: int) -> Origin:
     plain: Covariance = Sandwich("HC0")
     chosen = [
         m
@@ -132,7 +128,7 @@ def _under_their_covariance(origin: Origin, members: Sequence[Origin]) -> Origin
     ]
     if not chosen:
         plain = plain if all(m.covariance == plain for m in members) else InPlaceOfModel()
-        is_one = all(m.covariance == members[0].covariance and m.source is members[0].source for m in members)
+        is_one = sources == 1 and all(m.covariance == members[0].covariance for m in members)
         sampling = dataclasses.replace(origin.sampling, clusters=())
         return dataclasses.replace(
             origin, sampling=sampling, covariance=members[0].covariance if is_one else plain
@@ -144,17 +140,25 @@ def _under_their_covariance(origin: Origin, members: Sequence[Origin]) -> Origin
         )
     if origin.sampling.has_units_of(first.sampling):
         sampling = dataclasses.replace(origin.sampling, clusters=first.sampling.clusters)
+    elif len(first.inputs.cluster) < len(first.sampling.clusters):
+        raise ValueError(
+            "The clusters were traced and the rows differ. Pass jx.combine(..., cov=) the labels."
+        )
     else:
         sampling = origin.sampling.clustered_by(None, first.inputs.cluster)
     return Origin(origin.source, sampling, first.inputs, first.covariance)
 
 
 def _same_clusters(one: Origin, other: Origin) -> bool:
-    pairs = zip(one.inputs.cluster, other.inputs.cluster)
-    return len(one.sampling.clusters) == len(other.sampling.clusters) and all(
-        a.traced or b.traced or np.array_equal(*(Clusters.of(c.labels, "").codes for c in (a, b)))
-        for a, b in pairs
-    )
+    """As far as is known inside a transformation."""
+    mine, theirs = ([grouping.codes for grouping in origin.sampling.clusters] for origin in (one, other))
+    if len(mine) != len(theirs) or is_traced(mine, theirs):
+        return len(mine) == len(theirs)
+    if not one.sampling.has_units_of(other.sampling):
+        mine, theirs = (
+            [Clusters.of(c.labels, "").codes for c in origin.inputs.cluster] for origin in (one, other)
+        )
+    return len(mine) == len(theirs) and all(map(np.array_equal, mine, theirs))
 
 
 def _layout(names: Sequence[str], states: Sequence[State]) -> Layout:

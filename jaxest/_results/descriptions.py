@@ -19,6 +19,7 @@ from jaxest._sources.least_squares import LeastSquares
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
+from jaxest._sources.statistic import Statistic
 
 _FAR_APART = 1.5
 _LEAST_TO_COMPARE = 20
@@ -60,6 +61,8 @@ def estimate_report(state: State, table: dict[str, Array], most: int | None = No
             f"No Wald error: {marked(names, linear.barred)}, through a step or a parameter that has none. "
             "For a step, use .bootstrap()."
         )
+    if isinstance(origin.source, Statistic) and origin.source.on_bound:
+        notes.append("A fit inside is on a bound. The errors treat the parameters there as known.")
     if (status := int(state.code)) != CONVERGED:
         title += f": FAILED ({STATUSES[status]})"
         notes.insert(0, "These values are where the solver stopped. Only those with an error are estimates.")
@@ -96,10 +99,8 @@ def observations(sampling: Sampling) -> str:
         text += f", from {units:,} {'rows' if sampling.groups is None else 'groups'} with frequency weights"
     elif sampling.weighting == "prob":
         text += ", with sampling weights"
-    if (dropped := sampling.supplied - rows) and sampling.strata is None:
+    if dropped := sampling.supplied - rows:
         text += f" ({dropped:,} {'row' if dropped == 1 else 'rows'} with missing values dropped)"
-    elif dropped:
-        text += f", from {sampling.supplied:,} rows"
     return text
 
 

@@ -98,11 +98,15 @@ def _check_same_data(larger: Origin, smaller: Origin) -> None:
     first, second = (
         dict(zip(o.inputs.read, to_host(s.problem.columns))) for o, s in ((larger, own), (smaller, other))
     )
+    coded = larger.inputs.coding.levels.keys() | smaller.inputs.coding.levels.keys()
     pairs = {
         f"column {name!r}": (first[name], second[name])
         for name in first
-        if name in second and first[name].ndim == second[name].ndim == 1
+        if name in second.keys() - coded
+        and first[name].ndim == second[name].ndim == 1 + bool(larger.sampling.groups)
     }
+    if larger.sampling.groups is not None and smaller.sampling.groups is not None:
+        pairs = {"their groups' rows": (larger.sampling.groups.mask, smaller.sampling.groups.mask)} | pairs
     if own.law is not None and other.law is not None:
         pairs["the response"] = first[larger.inputs.response], second[smaller.inputs.response]
     if isinstance(own, LeastSquares) and isinstance(other, LeastSquares):

@@ -16,7 +16,7 @@ from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import rows_phrase
 from jaxest._modelling.model import Model
-from jaxest._modelling.rows import Predictions, RowValues, read_row_function
+from jaxest._modelling.rows import Predictions, RowValues, check_padding, read_row_function
 from jaxest._report import plots
 from jaxest._report.report import Report
 from jaxest._results import descriptions
@@ -115,7 +115,9 @@ def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | 
         sampling = Sampling(np.ones(n), (), None, n, None)
         sampling = sampling.grouped_by(group, width) if group and width else sampling
     complete = ~gaps(model, sampling, inputs, may_drop=True)
-    values = RowValues.of(model, dataclasses.replace(sampling, weights=complete))
+    sampling = dataclasses.replace(sampling, weights=complete)
+    values = RowValues.of(model, sampling)
+    check_padding(model, sampling, state.linear.flat)
     complete = complete if values.places is None else complete[values.places[0]]
 
     positions = sampling.kept if values.places is None else sampling.rows

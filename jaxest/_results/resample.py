@@ -50,7 +50,7 @@ def _block_length(scheme: Any, sampling: Sampling) -> int:
     if not isinstance(scheme, Blocks):
         check_choice("scheme", scheme, ["pairs"])
         return 1
-    if sampling.clusters or sampling.strata is not None or not np.isin(sampling.copies, [0, 1]).all():
+    if sampling.clusters or sampling.strata is not None or sampling.repeats_rows:
         raise ValueError(
             'jx.Blocks needs one series, with no clusters, parts or freq_weights=. Use scheme="pairs".'
         )
@@ -77,4 +77,5 @@ def _units(origin: Origin, cluster: Any) -> Sampling:
         raise ValueError(
             "There is only one cluster, so every replicate would be the same. Cluster by a finer column."
         )
+    sampling.require_variation()
     return sampling

@@ -18,11 +18,7 @@ def simulate(origin: Origin, source: Optimum, seed: Any) -> Any:
     sampling, table = origin.sampling, fitted_table(origin.inputs, ".simulate()")
     if source.law is None or not source.problem.per_row:
         raise ValueError(f".simulate() {NO_LAW}")
-    if (
-        sampling.weighting == "freq"
-        and not is_traced(sampling)
-        and (sampling.weights * (sampling.weights - 1)).any()
-    ):
+    if sampling.repeats_rows:
         raise ValueError(
             ".simulate() draws one response a row, but under freq_weights= a row stands for several. "
             "Repeat the rows, and fit without the weights."

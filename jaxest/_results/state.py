@@ -10,7 +10,7 @@ from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
 from jaxest._inputs.layout import Layout
 from jaxest._inputs.wording import check_choice
-from jaxest._modelling.functions import Map, linearised
+from jaxest._modelling.functions import Map, along_columns
 from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.origin import Origin
 
@@ -52,7 +52,7 @@ class State:
         if scale is not None:
             check_choice("scale", scale, _SCALES)
         low, high, null = _SCALES[scale] if scale else (-np.inf, np.inf, 0.0)
-        linear = to_host(self.linear).mapped(lambda flat, directions: linearised(fn, flat, directions))
+        linear = to_host(self.linear).mapped(lambda flat, directions: along_columns(fn, flat, directions))
         ranges = Ranges.same(layout.size, low, high)
         return State(
             layout, linear, ranges, self.origin, (*self.maps, fn), np.float64(null), title, self.errors

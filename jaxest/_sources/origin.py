@@ -54,19 +54,10 @@ class Inputs:
     def _outside(self) -> "Inputs":
         table = None if self.table is None or any(c.traced for c in self.table.columns) else self.table
         parameters = None if self.parameters is None or self.parameters.traced else self.parameters
-        group = self.group if isinstance(self.group, str) else None
-        return Inputs(
-            table,
-            (),
-            parameters,
-            self.read,
-            self.response,
-            group,
-            self.missing,
-            self.coding,
-            None,
-            is_inside=False,
-        )
+        cluster = () if any(column.traced for column in self.cluster) else self.cluster
+        group = None if is_traced(self.group) else self.group
+        kept = {"table": table, "parameters": parameters, "cluster": cluster, "group": group}
+        return dataclasses.replace(self, refit=None, is_inside=False, **kept)  # type: ignore[arg-type]
 
     @classmethod
     def tree_unflatten(cls, inputs: "Inputs", _: tuple[()]) -> "Inputs":

@@ -23,12 +23,12 @@ from jaxest._tracing.jaxprs import evaluate
 @dataclasses.dataclass(frozen=True)
 class Statistic:
     fn: Captured
-    """From the weights to the values, followed by the status of the fits inside."""
+    """From the weights to the values, then how many fits inside are on a bound, and their status."""
     status: Array
+    on_bound: Array
     scores: Array
     factor: Array
     offers: Collection[str] = dataclasses.field(default=(), metadata={"static": True})
-    on_bound = False
 
     def evidence(self, sampling: Sampling) -> Evidence:
         evidence = Evidence(lambda: self.scores, self.scores.shape[1], len(self.factor))
@@ -39,22 +39,26 @@ class Statistic:
         return mapped_refits(_values, self.fn, None, *run)
 
 
-def _values(fn: Captured, weights: Array, _: None = None) -> Refits:
+def _evaluated(fn: Captured, weights: Array) -> tuple[Array, tuple[Refits, Array]]:
     # Calling `fn` itself could differentiate in forward mode, once for each row.
     (packed,) = evaluate(fn.program.closed, [*fn.closure, weights])
-    flat, status = packed[:-1], packed[-1].astype(int)
+    flat, status = packed[:-2], packed[-1].astype(int)
     flat = jnp.where(status == CONVERGED, flat, jnp.nan)
-    return Refits(flat, jnp.where((status == CONVERGED) & ~jnp.isfinite(flat).all(), NONFINITE, status))
+    status = jnp.where((status == CONVERGED) & ~jnp.isfinite(flat).all(), NONFINITE, status)
+    return flat, (Refits(flat, status), packed[-2] > 0)
 
 
-@jax.jit
-def _derivatives(fn: Captured, weights: Array) -> tuple[Array, Refits]:
-    return jax.jacrev(lambda w: ((found := _values(fn, w)).flat, found), has_aux=True)(weights)
+def _values(fn: Captured, weights: Array, _: None) -> Refits:
+    return _evaluated(fn, weights)[1][0]
 
 
-def derivatives(fn: Captured, weights: Array) -> tuple[Array, Refits]:
-    """The k by n derivatives in the weights, and the values."""
-    return to_host(_derivatives(fn, weights))
+_derivatives = jax.jit(jax.jacrev(_evaluated, argnums=1, has_aux=True))
+
+
+def derivatives(fn: Captured, weights: Array) -> tuple[Array, Refits, Array]:
+    """The k by n derivatives in the weights, the values, and whether a fit inside is on a bound."""
+    slopes, (found, on_bound) = to_host(_derivatives(fn, weights))
+    return slopes, found, on_bound
 
 
 def is_rough(fn: Captured, sampling: Sampling, flat: Array, slopes: Array) -> Array:
@@ -64,7 +68,7 @@ def is_rough(fn: Captured, sampling: Sampling, flat: Array, slopes: Array) -> Ar
     directions = size * np.random.default_rng(0).choice([-1.0, 1.0], (6 if may_jump else 1, len(weights)))
 
     def along(direction: Array, t: float) -> tuple[Array, Array]:
-        slopes, found = derivatives(fn, weights + t * direction)
+        slopes, found, _ = derivatives(fn, weights + t * direction)
         return found.flat, np.where(weights > 0, slopes, 0.0) @ direction
 
     paths, typical = (

@@ -169,3 +169,39 @@ def test_parts_equal_the_rows_stacked():
 def test_a_failure_names_its_part():
     with pytest.raises(jx.FitError, match=r"In part 1 .* row 2"):
         jx.mle([PARTS[0], (lambda m, y: unit_normal(m, jnp.log(y)), [1, 2, -1])], 0.0)
+
+
+GROUPED = pd.DataFrame({"y": [*D1, 2, 8, 5, 1, 0, 4], "x": np.arange(10.0) % 4, "id": list("aaabbccddd")})
+
+
+def by_group(b, row):
+    return jnp.where(row["mask"], unit_normal(b[0] + b[1] * row["x"], row["y"]), 0).sum()
+
+
+def test_parts_keep_their_groups():
+    parts = jx.mle([(by_group, GROUPED[:5]), (by_group, GROUPED[5:])], np.zeros(2), group="id")
+    assert_allclose(parts.average(lambda b, row: b[0] + b[1] * row["x"]).params, GROUPED.y.mean())
+    assert len(parts.bootstrap(2).weights(0)) == 10
+    with pytest.raises(ValueError, match="differ within a group"):
+        parts.with_cov(jx.Cluster(np.arange(10) // 2))
+
+
+def test_functions_and_tests_of_groups_are_checked():
+    fit = jx.mle(by_group, np.zeros(2), GROUPED, group="id")
+    with pytest.raises(ValueError, match="counts the padding"):
+        fit.average(lambda b, row: row["y"].sum())
+    assert_allclose(fit.average(lambda b, row: row["y"].max()).params, GROUPED.groupby("id").y.max().mean())
+    gappy = jx.mle(
+        by_group,
+        np.zeros(2),
+        GROUPED.assign(x=GROUPED.x.where(GROUPED.index != 9)),
+        group="id",
+        missing="drop",
+    )
+    with pytest.raises(ValueError, match="differ in their groups' rows"):
+        gappy.test(fit.refit(fix={"theta[1]": 0.0}))
+
+
+def test_a_part_of_one_row_has_no_sandwich():
+    with pytest.raises(ValueError, match=r"Part 1 .* has one unit"):
+        jx.mle([PARTS[0], (unit_normal, [2.0])], 0.0, cov="HC0")

@@ -207,7 +207,7 @@ def test_a_difference_of_means_is_the_mean_difference(cov):
 def test_members_may_use_different_rows():
     data = BIRTHS.assign(older=BIRTHS.lwt.where(BIRTHS.age > 20))
     members = {
-        "older": mean_of("older", data, missing="drop", cov=jx.Cluster("ftv")),
+        "older": mean_of("older", data, missing="drop", cov=jx.Cluster("ftv", kind="CR0")),
         "smokers": mean_of("lwt", data, freq_weights="smoke"),
     }
 
@@ -215,7 +215,7 @@ def test_members_may_use_different_rows():
         return [jnp.average(d["lwt"], weights=w * chosen) for chosen in (d["age"] > 20, d["smoke"])]
 
     joint = jx.combine(members)
-    expected = jx.estimate(both, data[(data.age > 20) | (data.smoke == 1)], cov=jx.Cluster("ftv"))
+    expected = jx.estimate(both, data[(data.age > 20) | (data.smoke == 1)], cov=jx.Cluster("ftv", kind="CR0"))
     assert_allclose(joint.cov, expected.cov)
     assert_allclose(joint.bootstrap(9).replicates, expected.bootstrap(9).replicates, rtol=1e-5)
     with pytest.raises(ValueError, match="189 and 188 rows"):
@@ -304,3 +304,42 @@ def test_new_data_may_hold_constants_and_plot_by_level(fit):
     found = fit.predict(chance, new)
     assert_allclose(found.params, fit.predict(chance, pd.DataFrame(new)).params)
     assert_allclose(found.plot("age", by="smoke").lines[1].get_xydata(), np.c_[[20, 30], found.params[2:]])
+
+
+def test_a_subgroup_keeps_its_own_number_of_clusters():
+    cov, few = jx.Cluster(np.arange(189) // 9), np.arange(189) < 27
+    members = {
+        name: mean_of("lwt", BIRTHS, freq_weights=rows, cov=cov) for name, rows in [("a", few), ("b", ~few)]
+    }
+    joint = jx.combine(members)
+    assert_allclose([*joint.se.values(), joint.df], [members["a"].se, members["b"].se, 2])
+
+
+def test_fits_from_a_transformation_keep_their_clusters(x64):
+    def fit(column, cluster):
+        options = {"missing": "drop", "cov": jx.Cluster(cluster)}
+        return jax.jit(
+            lambda c: jx.m_estimate(lambda m, row: (row[column] - c * m) ** 2, 0.0, data, **options)
+        )(1.0)
+
+    data = BIRTHS.assign(older=BIRTHS.lwt.where(BIRTHS.age > 20))
+    members = {"older": fit("older", "ftv"), "all": fit("lwt", "ftv")}
+    assert_allclose(list(jx.combine(members).se.values()), [member.se for member in members.values()])
+    with pytest.raises(ValueError, match="different covariances"):
+        jx.combine({"a": members["all"], "b": fit("lwt", "race")})
+
+
+def test_a_shared_extra_term_cancels_in_a_difference():
+    fit = jx.mle(unit_normal, 0.0, D1, extra=lambda m: -50 * (m - 3) ** 2)
+    joint = jx.combine({"a": fit.average(lambda m, y: m + y), "b": fit.average(lambda m, y: m + 2 * y)})
+    assert_allclose(joint.delta(lambda p: p["b"] - p["a"]).se, 0.935414, rtol=1e-6)
+
+
+def test_many_predictions_have_the_same_satterthwaite_df():
+    fit = jx.mle(
+        logit,
+        jx.per("x"),
+        jx.design(BIRTHS, x="lwt + smoke"),
+        cov=jx.Cluster(np.arange(189) // 9, kind="CR2"),
+    )
+    assert_allclose(fit.predict(chance).df[:5], fit.predict(chance, BIRTHS[:5]).df)
