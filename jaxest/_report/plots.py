@@ -64,9 +64,11 @@ def bands(ax: Any, curves: Mapping[str, tuple[Array, Array, Array]], x_label: st
     return _finished(ax, x_label, y_label)
 
 
-def _legend(ax: Any, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def _legend(ax: Any, handles: Sequence[Any], labels: Sequence[str], place: str = "best") -> None:
     # Matplotlib leaves out a label that starts with an underscore, so the texts are set afterwards.
-    for text, label in zip(ax.legend(handles, ["-"] * len(labels), frameon=False).get_texts(), labels):
+    for text, label in zip(
+        ax.legend(handles, ["-"] * len(labels), frameon=False, loc=place).get_texts(), labels
+    ):
         text.set(text=label, **_TEXT)
 
 
@@ -99,6 +101,11 @@ def curve(
 
 def rings(ax: Any, centre: Array, outlines: Mapping[str, Array], labels: Sequence[str]) -> Any:
     ax = _axes(ax, 4.5)
-    _legend(ax, [ax.plot(*np.vstack([ring, ring[:1]]).T)[0] for ring in outlines.values()], list(outlines))
+    _legend(
+        ax,
+        [ax.plot(*np.vstack([ring, ring[:1]]).T)[0] for ring in outlines.values()],
+        list(outlines),
+        "upper right",
+    )
     ax.plot(*centre, "k+")
     return _finished(ax, *labels)
