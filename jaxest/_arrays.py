@@ -71,3 +71,16 @@ def map_rows(fn: Callable[[Array], PyTree], rows: Array) -> PyTree:
 
 def norm(x: Array, axis: int | None = None) -> Array:
     return (x * x).sum(axis) ** 0.5
+
+
+def equilibrated(matrix: Array) -> tuple[Array, Array]:
+    """A symmetric matrix with its positive diagonal entries scaled to one, and the scales."""
+    scale = namespace(matrix).where(matrix.diagonal() > 0, matrix.diagonal(), 1.0) ** 0.5
+    return matrix / scale / scale[:, None], scale
+
+
+def eigen_root(matrix: Array, floor: float = 0.0) -> Array:
+    """R with R @ R.T the matrix, less its eigenvalues up to `floor`."""
+    xp = namespace(matrix)
+    values, vectors = xp.linalg.eigh(matrix)
+    return vectors * xp.where(values > floor, values, 0.0) ** 0.5

@@ -169,9 +169,7 @@ def _traced(statistic: Callable, table: Table, rows: Sampling, groups: Array | N
 
 
 def _check_smooth(fn: Captured, sampling: Sampling, flat: Array, slopes: Array, layout: Layout) -> None:
-    def names(mask: Array) -> str:
-        return quoted(np.array(layout.names, object)[mask])
-
+    names = functools.partial(quoted, layout.names)
     if (broken := ~np.isfinite(slopes).all(1)).any():
         raise ValueError(
             f"The derivative of {names(broken)} in w is not finite. A fit inside may be at a kink, as a "

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, is_traced, namespace, to_host
+from jaxest._arrays import Array, PyTree, eigen_root, equilibrated, is_traced, namespace, to_host
 from jaxest._estimators.fitting import Job, fit_parts
-from jaxest._inference.covariances import check_offered
+from jaxest._inference.covariances import check_offered, require_covariance
 from jaxest._inference.weighting import Weigher, in_steps, inverse_root, weighed_at
 from jaxest._inputs.wording import check_flag
 from jaxest._modelling import terms
@@ -116,17 +116,11 @@ def _root(matrix: Array | None, count: int) -> Array:
         raise ValueError(
             f"weight_matrix= must be {count} by {count}, for the moments, but has shape {matrix.shape}."
         )
-    xp = namespace(matrix)
-    scale = xp.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0) ** 0.5
-    scaled = xp.nan_to_num(matrix / scale / scale[:, None], nan=-1.0)
-    values, vectors = xp.linalg.eigh((scaled + scaled.T) / 2)
-    if not is_traced(matrix) and (values[0] < -1e-10 or not np.allclose(scaled, scaled.T, atol=1e-6)):
-        raise ValueError(
-            "weight_matrix= must be finite, symmetric and positive semi-definite. Check how it was made."
-        )
+    scaled, scale = equilibrated(matrix)
     if is_traced(matrix):  # equal eigenvalues have no derivative
-        return xp.linalg.cholesky(scaled).T * scale
-    return (vectors * np.maximum(values, 0) ** 0.5).T * scale
+        return jax.numpy.linalg.cholesky(scaled).T * scale
+    require_covariance(matrix, "weight_matrix=", slack=1e-10)
+    return eigen_root((scaled + scaled.T) / 2).T * scale
 
 
 def _balanced(problem: MomentProblem, start: Array) -> Array:
@@ -134,9 +128,8 @@ def _balanced(problem: MomentProblem, start: Array) -> Array:
     moments, weights = to_host((row_moments(problem, start), problem.weights))
     xp, spread = namespace(moments), (moments.T * weights) @ moments
     spread = jax.lax.stop_gradient(spread) if is_traced(spread) else spread
-    spread = xp.where(xp.isfinite(spread).all(), spread, 0.0)
-    scale = xp.where(spread.diagonal() > 0, spread.diagonal(), 1.0) ** 0.5
-    values, vectors = xp.linalg.eigh(spread / scale / scale[:, None])
+    scaled, scale = equilibrated(xp.where(xp.isfinite(spread).all(), spread, 0.0))
+    values, vectors = xp.linalg.eigh(scaled)
     return (vectors / xp.where(values > 1e-13, values, 1.0) ** 0.5).T / scale
 
 

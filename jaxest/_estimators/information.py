@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, is_traced, namespace, norm, to_host
+from jaxest._arrays import Array, PyTree, equilibrated, is_traced, namespace, norm, to_host
 from jaxest._inference.covariances import NO_LAW, Meat
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
@@ -227,7 +227,6 @@ def _whitened(setup: Setup, kind: str, *, needs_outcomes: bool) -> tuple[_Point,
 
 
 def _flat_along(setup: Setup, point: _Point, information: Array) -> list[str]:
-    scale = np.where(information.diagonal() > 0, information.diagonal(), 1.0) ** 0.5
-    weakest = np.linalg.eigh(np.nan_to_num(information / scale / scale[:, None]))[1][:, :1]
+    weakest = np.linalg.eigh(np.nan_to_num(equilibrated(information)[0]))[1][:, :1]
     moves = point.jacobian @ (weakest * (abs(weakest) > 1e-3))
     return [name for name, size in zip(setup.parameters.layout.names, norm(moves, axis=1)) if size > 0]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxest._arrays import Array, is_traced, namespace
+from jaxest._arrays import Array, equilibrated, is_traced, namespace
 from jaxest._inference.evidence import Evidence
 from jaxest._inference.leverage import ClusterLeverages, inflated_clusters, inflated_rows
 from jaxest._inputs.sampling import Clusters, Sampling
@@ -256,3 +256,16 @@ def residual_df(sampling: Sampling, k: Array, kind: str) -> Array:
 def _by_pair(factor: Array) -> Array:
     """If there is one for each coordinate, the geometric mean for each pair of them."""
     return (factor * factor[:, None]) ** 0.5 if np.ndim(factor) else factor
+
+
+def require_covariance(matrix: Array, title: str, slack: float) -> None:
+    scaled = equilibrated(matrix)[0]
+    is_symmetric = np.isfinite(scaled).all() and np.allclose(scaled, scaled.T, atol=1e-6)
+    if (
+        not is_symmetric
+        or (matrix.diagonal() < 0).any()
+        or np.linalg.eigvalsh(scaled + scaled.T)[0] < -2 * slack
+    ):
+        raise ValueError(
+            f"{title} must be finite, symmetric and positive semi-definite. Check how it was made."
+        )

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest._arrays import Array, is_traced, namespace, to_host, transformed
+from jaxest._arrays import Array, eigen_root, is_traced, namespace, to_host, transformed
 from jaxest._inference.laws import MASS_TOLERANCE, Density, Gaussian, Law, second_derivatives
 from jaxest._inputs.sampling import Clusters, Placement, Sampling
 from jaxest._inputs.wording import rows_phrase
-from jaxest._solving.moments import MomentProblem
 from jaxest._solving.problem import Columns, Problem, scores
 from jaxest._tracing.blocks import block_length
 from jaxest._tracing.taps import usable_taps
@@ -26,9 +25,9 @@ class Evidence:
     """What the model's own covariances are multiplied by."""
     residual_df: Array = np.float64(np.inf)
 
-    def __init__(self, scores: Callable[[], Array], size: int, free: Array) -> None:
+    def __init__(self, scores: Callable[[], Array], size: int, free: Array, to_pilot: Array = None) -> None:
         """There are `size` coordinates. The factors n - k count `free` parameters, in all or for each."""
-        self._scores, self.size, self.free = scores, size, free
+        self._scores, self.size, self.free, self._to_pilot = scores, size, free, to_pilot
 
     @functools.cached_property
     def scores(self) -> Array:
@@ -36,7 +35,7 @@ class Evidence:
 
     def pilot(self) -> Array:
         """The series from which a lag length is chosen."""
-        return self.scores
+        return self.scores if self._to_pilot is None else self.scores @ self._to_pilot
 
     is_rank_one = False
     """Whether each row's information is a multiple of its score's outer product."""
@@ -204,8 +203,7 @@ class ModelEvidence(Evidence):
         if self.problem.extra is None or not self.problem.is_likelihood:
             return {}
         xp = namespace(information := to_host(_extra(self.problem, self.x, self.basis)))
-        values, vectors = xp.linalg.eigh(xp.nan_to_num(information))
-        return {id(self.problem.extra): (vectors * xp.maximum(values, 0) ** 0.5).T}
+        return {id(self.problem.extra): eigen_root(xp.nan_to_num(information)).T}
 
     def _if_regular(self, information: Array, drift: Array) -> Array:
         """`drift` sums the rows' squared mean scores, which are zero if the density always sums to one."""
@@ -276,11 +274,7 @@ def _extra(problem: Problem, x: Array, basis: Array) -> Array:
 def _pilot(problem: Problem, x: Array) -> Array:
     flat, problem = problem.flat(x), dataclasses.replace(problem, chart=None)
     raw = problem.scores(flat, jnp.eye(len(flat)))
-    taps = (
-        usable_taps(problem.model.program)
-        if problem.per_row and not isinstance(problem, MomentProblem)
-        else None
-    )
+    taps = usable_taps(problem.model.program) if problem.per_row else None
     if taps is None or all(taps.shared):
         return raw
     slopes = jax.vmap(lambda row: taps.slopes(problem.model, flat, row))(problem.columns)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, is_traced, namespace, norm
+from jaxest._arrays import Array, eigen_root, equilibrated, is_traced, namespace, norm
 from jaxest._inference.covariances import Meat
 from jaxest._solving.steps import generic_vector
 
@@ -31,10 +31,8 @@ class Linearisation:
 
     @classmethod
     def of_covariance(cls, flat: Array, cov: Array) -> "Linearisation":
-        xp, k = namespace(flat, cov), len(flat)
-        scale = xp.where(cov.diagonal() > 0, cov.diagonal(), 1.0) ** 0.5
-        values, vectors = xp.linalg.eigh(cov / scale / scale[:, None])
-        factor = scale[:, None] * vectors * xp.where(values > 1e-14, values, 0.0) ** 0.5
+        k, (scaled, scale) = len(flat), equilibrated(cov)
+        factor = scale[:, None] * eigen_root(scaled, floor=1e-14)
         return cls(flat, factor, Meat(np.eye(k)), np.float64(np.inf), np.zeros((k, 0)), np.zeros(k, bool))
 
     @property

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxest._arrays import Array, choose, is_traced, namespace, norm, to_host, while_loop
+from jaxest._arrays import Array, choose, equilibrated, is_traced, namespace, norm, to_host, while_loop
 from jaxest._inference.covariances import ClusterSandwich, Covariance, Sandwich
 from jaxest._inference.evidence import Evidence
 from jaxest._inference.hac import HAC
 from jaxest._inputs.sampling import Sampling
+from jaxest._solving.implicit import solve_tangent
 from jaxest._solving.moments import MomentProblem, row_moments
 from jaxest._solving.verdict import CONVERGED, STALLED
 
@@ -42,11 +42,11 @@ class Weigher:
             )
         return Evidence(lambda: moments, moments.shape[1], 0)
 
-    def frozen(self, moments: Array) -> "Weigher":
-        """With the lags that these moments call for, since a search needs an objective that stays put."""
+    def frozen(self, problem: MomentProblem, x: Array) -> "Weigher":
+        """With the lags that `x` calls for, since a search needs an objective that stays put."""
         if not isinstance(self.covariance, HAC) or self.bandwidth is not None:
             return self
-        evidence = self._evidence(moments, self.sampling.weights)
+        evidence = self._evidence(to_host(row_moments(problem, x)), self.sampling.weights)
         return dataclasses.replace(self, bandwidth=self.covariance.bandwidth(evidence, self.sampling))
 
     def __call__(self, moments: Array, weights: Array) -> Array:
@@ -66,8 +66,7 @@ class Weigher:
 def inverse_root(matrix: Array) -> Array:
     """A triangle R with R' R = inv(matrix), or NaN if the matrix is not positive definite."""
     xp, eye = namespace(matrix), np.eye(len(matrix))
-    scale = xp.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0) ** 0.5
-    correlation = xp.where(xp.isfinite(matrix).all(), matrix / scale / scale[:, None], 0.0)
+    correlation, scale = equilibrated(xp.where(xp.isfinite(matrix).all(), matrix, 0.0))
     definite = (
         xp.linalg.eigvalsh(lax.stop_gradient(correlation) if is_traced(matrix) else correlation)[0] > 1e-14
     )
@@ -100,7 +99,7 @@ def in_steps(
     if steps == 1:
         return problem, first
     x, status = first.x, first.status
-    weigher = weigher.frozen(to_host(row_moments(problem, x)))
+    weigher = weigher.frozen(problem, x)
     if steps == "iterate":
         x, later = _fixed_point(problem, weigher, x, solve, tol)
         x = _with_derivative(problem, weigher, x, solve) if differentiable and is_traced(x) else x
@@ -146,10 +145,7 @@ def _fixed_point(
 
 
 def _with_derivative(problem: MomentProblem, weigher: Weigher, fixed_point: Array, solve: Solver) -> Array:
-    def tangent_solve(linear: Callable, tangent: Array) -> Array:
-        return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent)
-
     def gap(x: Array) -> Array:
         return solve(weighed_at(problem, weigher, x), x).x - x
 
-    return lax.custom_root(gap, fixed_point, lambda _, x: x, tangent_solve)
+    return lax.custom_root(gap, fixed_point, lambda _, x: x, solve_tangent)

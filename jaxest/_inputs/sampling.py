@@ -98,12 +98,12 @@ class Sampling:
     @property
     def width(self) -> int | None:
         """To which the groups are padded."""
-        return None if self.groups is None else self.groups.mask.shape[1]
+        return None if self.groups is None else self.groups.width
 
     @property
     def rows(self) -> Array | None:
         """Where all the rows in use stand in the user's data, unless they are all of them."""
-        return self.kept if self.groups is None else self.groups.members[self.groups.by_row()]
+        return self.kept if self.groups is None else np.sort(self.groups.rows)
 
     def positions(self, rows: Array) -> Array:
         """Where kept rows stand in the user's data."""
@@ -161,10 +161,11 @@ class Sampling:
         xp = namespace(self.weights, groups)
         if not is_traced(self.weights, groups):
             groups.require_constant(self.weights, "The weights", self.positions)
-        sizes = groups.mask.sum(1)
-        weights = (xp.asarray(self.weights)[groups.members] * groups.mask).sum(1) / xp.maximum(sizes, 1)
+        weights = (xp.asarray(self.weights)[groups.members] * groups.mask).sum(1) / xp.maximum(
+            groups.sizes, 1
+        )
         weighting = self.weighting or ("freq" if is_traced(groups) else None)
-        groups = Groups(self.positions(groups.members), groups.mask)
+        groups = dataclasses.replace(groups, rows=self.positions(groups.rows))
         return Sampling(
             normalised(weights, weighting), (), groups.members[:, 0], self.supplied, weighting, groups
         )
@@ -248,7 +249,7 @@ def read_sampling(
         if action != "raise" or is_traced(absent, dropped):
             continue
         if not is_traced(weights):
-            refuse_missing(column, absent & ~dropped & (weights != 0))
+            _refuse_missing(column, absent & ~dropped & (weights != 0))
         elif absent.any():  # the weights are not known yet, so a gap that counts fails the fit
             weights = jnp.where(absent & (weights != 0), np.nan, weights)
 
@@ -297,7 +298,7 @@ def _spoilt_if_negative(weights: Array) -> Array:
     return jnp.where(weights < 0, np.nan, weights)
 
 
-def refuse_missing(column: Column, absent: Array) -> None:
+def _refuse_missing(column: Column, absent: Array) -> None:
     if absent.any():
         raise ValueError(
             f"Values are missing (NaN or null) in {column.title}, {rows_phrase(np.flatnonzero(absent))}. "

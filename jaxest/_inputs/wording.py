@@ -1,6 +1,7 @@
 """Phrases that error messages share."""
 
 import difflib
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ def listing(items: Sequence[Any], most: int = 5) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def quoted(labels: Iterable[Any]) -> str:
-    return listing([f"`{label}`" for label in labels], most=8)
+def quoted(labels: Iterable[Any], mask: Iterable[bool] = itertools.repeat(True)) -> str:
+    return listing([f"`{label}`" for label in itertools.compress(labels, mask)], most=8)
 
 
 def rows_phrase(positions: Sequence[int] | Any) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, to_host
 from jaxest._inputs.columns import Column
-from jaxest._inputs.groups import Groups, with_mask
+from jaxest._inputs.groups import PaddedWithFirst, with_mask
 from jaxest._inputs.layout import Layout, split
 from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.table import Table
@@ -91,7 +91,7 @@ def check_padding(model: Model, sampling: Sampling, flat: Array) -> None:
         or any(c.traced for c in model.used)
     ):
         return
-    repadded = Groups(np.where(groups.mask, groups.members, groups.members[:, :1]), groups.mask)
+    repadded = PaddedWithFirst(groups.rows, groups.sizes, groups.width)
     one, other = (
         to_host(_values(RowValues.of(model, dataclasses.replace(sampling, groups=own)), flat))
         for own in (groups, repadded)

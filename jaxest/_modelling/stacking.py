@@ -35,16 +35,11 @@ def stacked_sampling(pieces: Sequence[Piece], has_prob_weights: bool) -> Samplin
     groups = None
     if width := max(sampling.width or 0 for sampling in samplings):
         own = [
-            s.groups or Groups(s.positions(np.arange(n))[:, None], np.ones((n, 1), bool))
+            s.groups or Groups(s.positions(np.arange(n)), np.ones(n, int), 1)
             for s, n in zip(samplings, sizes)
         ]
-        margins = [((0, 0), (0, width - part.mask.shape[1])) for part in own]
-        members = [
-            first + xp.pad(part.members, margin, "edge") for first, part, margin in zip(firsts, own, margins)
-        ]
-        groups = Groups(
-            xp.concatenate(members), xp.concatenate([xp.pad(p.mask, m) for p, m in zip(own, margins)])
-        )
+        rows = xp.concatenate([first + part.rows for first, part in zip(firsts, own)])
+        groups = Groups(rows, xp.concatenate([part.sizes for part in own]), width)
     kept = None if len(kept) == firsts[-1] and groups is None else kept
     return Sampling(weights, (), kept, int(firsts[-1]), weighting, groups, strata)
 

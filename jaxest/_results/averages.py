@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxest._arrays import Array, is_traced, namespace, norm, to_host
+from jaxest._arrays import Array, eigen_root, is_traced, namespace, norm, to_host
 from jaxest._inference.covariances import InPlaceOfModel, trusts_the_model
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.smoothness import contradicted
@@ -72,7 +72,7 @@ def average(
     if not is_traced(fixed.linear) and state.code == CONVERGED:
         if columns is not None and (idle := (fixed.linear.flat == 0) & ~fixed.linear.factor.any(1)).all():
             raise ValueError(
-                f"The function has no slope in {quoted(np.array(layout.names, object)[idle])}. If it steps "
+                f"The function has no slope in {quoted(layout.names, idle)}. If it steps "
                 "there, compare averages at chosen values, with .average(fn, at=...)."
             )
         if model.outputs[0].program.may_have_kinks:
@@ -87,11 +87,8 @@ def average(
 
 def _is_rough(means: Means, fit: Linearisation, linear: Linearisation) -> Array:
     """Which means jump as the parameters move by a standard error, as a share above a threshold does."""
-    values, vectors = np.linalg.eigh(fit.meat.matrix)
-    draws = (
-        vectors
-        * np.maximum(values, 0) ** 0.5
-        @ np.random.default_rng(0).choice([-1.0, 1.0], (len(values), 6))
+    draws = eigen_root(fit.meat.matrix) @ np.random.default_rng(0).choice(
+        [-1.0, 1.0], (len(fit.meat.matrix), 6)
     )
 
     def along(direction: Array, t: float) -> tuple[Array, Array]:

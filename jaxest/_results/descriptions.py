@@ -90,7 +90,7 @@ def marked(names: Sequence[str], mask: Array) -> str:
 
 def observations(sampling: Sampling) -> str:
     text, units = report.count(float(sampling.nobs)), len(sampling.weights)
-    rows = units if sampling.groups is None else int(sampling.groups.mask.sum())
+    rows = units if sampling.groups is None else len(sampling.groups.rows)
     if sampling.groups is not None:
         text += f" groups of {rows:,} rows in all"
     if sampling.strata is not None:

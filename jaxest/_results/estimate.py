@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, namespace, to_host
 from jaxest._inference import wald
+from jaxest._inference.covariances import require_covariance
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
 from jaxest._inputs.parameters import read_parameters
@@ -257,13 +258,5 @@ def _checked_covariance(cov: Any, names: list[str]) -> Array:
     if cov.shape != (k, k):
         raise ValueError(f"cov must be {k} by {k}, for {quoted(names)}, but has shape {cov.shape}.")
     if not is_traced(cov):
-        scale = np.sqrt(np.where(cov.diagonal() == 0, 1.0, cov.diagonal()))
-        correlation = cov / scale / scale[:, None]
-        if (
-            not np.allclose(correlation, correlation.T, atol=1e-6)
-            or np.linalg.eigvalsh(correlation)[0] < -1e-6
-        ):
-            raise ValueError(
-                "cov must be finite, symmetric and positive semi-definite. Check how it was made."
-            )
+        require_covariance(cov, "cov", slack=1e-6)
     return cov

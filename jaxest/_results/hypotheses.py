@@ -41,7 +41,7 @@ def wald_test(restrictions: State, hypothesis: str = IS_ZERO) -> Test:
     if linear.barred.any():
         raise ValueError(
             "There is no Wald test of "
-            f"{quoted(np.array(restrictions.layout.names, object)[linear.barred])}, which depends on a "
+            f"{quoted(restrictions.layout.names, linear.barred)}, which depends on a "
             'parameter on a bound or at a kink. Use method="lr", or the bootstrap.'
         )
     raise ValueError(_NOTHING if outcome.df == 0 else _singular(outcome.df))

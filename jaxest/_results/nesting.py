@@ -106,7 +106,7 @@ def _check_same_data(larger: Origin, smaller: Origin) -> None:
         and first[name].ndim == second[name].ndim == 1 + bool(larger.sampling.groups)
     }
     if larger.sampling.groups is not None and smaller.sampling.groups is not None:
-        pairs = {"their groups' rows": (larger.sampling.groups.mask, smaller.sampling.groups.mask)} | pairs
+        pairs = {"their groups' rows": (larger.sampling.groups.sizes, smaller.sampling.groups.sizes)} | pairs
     if own.law is not None and other.law is not None:
         pairs["the response"] = first[larger.inputs.response], second[smaller.inputs.response]
     if isinstance(own, LeastSquares) and isinstance(other, LeastSquares):

@@ -39,7 +39,7 @@ def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
     filler = jnp.diag((root == 0).all(0).astype(float))
 
     def tangent_solve(linear: Callable, tangent: Array) -> Array:
-        return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent) * jnp.where(valid, 1.0, jnp.nan)
+        return solve_tangent(linear, tangent) * jnp.where(valid, 1.0, jnp.nan)
 
     z = lax.custom_root(lambda z: gradient(z) + filler @ z, origin, lambda _, z: z, tangent_solve)
     x, near = found.x + root @ z, found.near + root @ z
@@ -55,3 +55,8 @@ def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
         jacobian=jax.jacfwd(problem.flat)(x),
         value=value,
     )
+
+
+def solve_tangent(linear: Callable, tangent: Array) -> Array:
+    """The linear solve that `lax.custom_root` needs."""
+    return jnp.linalg.solve(jax.jacobian(linear)(tangent), tangent)

@@ -141,7 +141,7 @@ class Origin:
                 [f"{c.count(self.sampling.weights)} in {c.name}" for c in self.sampling.clusters]
             )
             raise ValueError(
-                f"The clustered variance of {quoted(np.array(layout.names, object)[invalid])} is {sign}: "
+                f"The clustered variance of {quoted(layout.names, invalid)} is {sign}: "
                 f"there are too few clusters ({groups}) to estimate it. Cluster one way or by a finer "
                 "column, and leave out parameters that are fitted to one cluster alone."
             )

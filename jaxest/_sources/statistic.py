@@ -31,9 +31,7 @@ class Statistic:
     offers: Collection[str] = dataclasses.field(default=(), metadata={"static": True})
 
     def evidence(self, sampling: Sampling) -> Evidence:
-        evidence = Evidence(lambda: self.scores, self.scores.shape[1], len(self.factor))
-        evidence.pilot = lambda: self.scores @ self.factor.T  # type: ignore[method-assign]
-        return evidence
+        return Evidence(lambda: self.scores, self.scores.shape[1], len(self.factor), self.factor.T)
 
     def replicates(self, origin: Origin, run: Run) -> Refits:
         return mapped_refits(_values, self.fn, None, *run)

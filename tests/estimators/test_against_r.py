@@ -1,5 +1,6 @@
 """Every figure against R, to 1e-6, from naive starts and with no options."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
 import jaxest as jx
+from jaxest._inference import hac
 from tests.models import CASES, answers, coefficients, fitted, instrumented, mroz, predictor
 
 
@@ -152,6 +154,8 @@ def test_frozen_juice():
     }
     for figure, kind in kinds.items():
         agrees(errors(fit.with_cov(kind)), expected[figure])
+    with jax.enable_x64(True):
+        agrees(hac._newey_west(fit._origin.evidence().pilot().sum(1)), expected["bandwidth_nw"])
     assert f"over {expected['lag_nw']} lags" in str(fit.with_cov(jx.HAC()))
     assert f"{expected['bandwidth_andrews']:.6g}" in str(fit.with_cov(kinds["se_andrews"]))
 
@@ -163,6 +167,14 @@ def test_two_stage_least_squares():
     )
     agrees(fit.params, expected["coef_2sls"])
     agrees(fit.se, expected["se_2sls_hc0"])
+
+    # The manual's recipe for errors that assume one variance.
+    sigma = np.linalg.norm(data["y"] - data["x"] @ fit.params) / (fit.nobs - 4) ** 0.5
+    second = {"x": data["z"] @ np.linalg.lstsq(data["z"], data["x"])[0], "y": data["y"]}
+    fit = jx.nls(
+        lambda b, row: row["x"] @ b, np.zeros(4), second, response="y", sigma=sigma, absolute_sigma=True
+    )
+    agrees([fit.params, fit.se], [expected["coef_2sls"], expected["se_2sls"]])
 
 
 @pytest.mark.parametrize("centre", [False, True])

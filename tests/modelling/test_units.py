@@ -205,3 +205,18 @@ def test_functions_and_tests_of_groups_are_checked():
 def test_a_part_of_one_row_has_no_sandwich():
     with pytest.raises(ValueError, match=r"Part 1 .* has one unit"):
         jx.mle([PARTS[0], (unit_normal, [2.0])], 0.0, cov="HC0")
+
+
+def test_large_and_small_groups_as_two_parts_are_not_padded_to_one_width():
+    def term(m, rows):
+        return unit_normal(m, rows["y"]).sum()
+
+    y, n = np.random.default_rng(0).normal(size=400_000), 200_000
+    large, small = {"y": y[:n], "g": np.arange(n) // 100_000}, {"y": y[n:], "g": np.arange(n)}
+    with pytest.raises(ValueError, match="two parts"):
+        jx.mle(term, 0.0, {"y": y, "g": np.append(large["g"], 2 + small["g"])}, group="g")
+    fit = jx.mle([(term, large), (term, small)], 0.0, group="g")
+    assert_allclose([fit.params, fit.se], [y.mean(), len(y) ** -0.5])
+    assert "200,002 groups of 400,000 rows" in str(fit)
+    with pytest.raises(ValueError, match="one part's data"):
+        fit.average(lambda m, rows: m + rows["y"])

@@ -97,6 +97,7 @@ def test_cell(name, column):
             # The objective is quadratic, so the tests differ only in where they take the scores' variance.
             ratio, score = (found.test(lambda b: b[1] - 2, method) for method in ("lr", "score"))
             plain = found.with_cov("observed") if column == "opg" else found
+            assert_allclose(found.profile().conf_int(), plain.conf_int(), rtol=1e-6)
             assert_allclose(ratio.p_value, plain.test(lambda b: b[1] - 2).p_value, rtol=1e-6)
             assert_allclose(
                 score.statistic, wald.statistic, rtol=1e-6 if column in ("observed", "expected") else 0.5
