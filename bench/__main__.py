@@ -7,10 +7,14 @@ from importlib.metadata import version
 
 import jax
 
-from bench import bootstrap, fitting, inference, moments, nist
+from bench import bootstrap, fitting, inference, moments, nist, scale, simulation
 
 SECTIONS = {
     "bootstrap": bootstrap.run,
+    "statistic": simulation.run_statistics,
+    "study": simulation.run_studies,
+    "device": scale.run_devices,
+    "memory": scale.run_memory,
     "fit": fitting.run_fits,
     "script": fitting.run_scripts,
     "profile": inference.run_profiles,
@@ -27,7 +31,9 @@ def main():
     parser.add_argument(
         "--data", nargs="+", default=[], help="only the cases whose names contain one of these"
     )
-    parser.add_argument("--replicates", type=int, default=10_000, help="of each bootstrap (default 10,000)")
+    parser.add_argument(
+        "--replicates", type=int, default=10_000, help="of each bootstrap or study (default 10,000)"
+    )
     options = parser.parse_args()
 
     jax.config.update("jax_enable_x64", True)  # for the hand-written peer

@@ -109,8 +109,12 @@ def real_cases(wanted):
 def simulated_cases(wanted):
     for n, k in [(3_000_000, 15), (200_000, 200)]:
         if not wanted or any(part in "logit, simulated" for part in wanted):
-            rng = np.random.default_rng(0)
-            x = rng.normal(size=(n, k))
-            x[:, 0] = 1
-            y = rng.logistic(size=n) < x @ rng.normal(size=k) / np.sqrt(k)
-            yield Case("logit, simulated", FAMILIES["logit"], x, y.astype(float))
+            yield simulated_logit(n, k)
+
+
+def simulated_logit(n, k):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, k))
+    x[:, 0] = 1
+    y = rng.logistic(size=n) < x @ rng.normal(size=k) / np.sqrt(k)
+    return Case("logit, simulated", FAMILIES["logit"], x, y.astype(float))

@@ -1,11 +1,13 @@
 """Estimates, standard errors and fast bootstraps from one log-likelihood, on JAX."""
 
+from jaxest._estimators.bootstrap import bootstrap
 from jaxest._estimators.estimate import estimate
 from jaxest._estimators.gmm import gmm
 from jaxest._estimators.information import cramer_rao, fisher, natural_gradient, score
 from jaxest._estimators.m_estimate import m_estimate
 from jaxest._estimators.mle import mle
 from jaxest._estimators.nls import nls
+from jaxest._estimators.study import study
 from jaxest._inference.covariances import Cluster
 from jaxest._inference.hac import HAC
 from jaxest._inputs.declarations import (
@@ -27,6 +29,7 @@ from jaxest._results.estimate import Estimate
 from jaxest._results.fit import Fit, FitError
 from jaxest._results.prediction import Prediction
 from jaxest._results.profile import Profile
+from jaxest._results.study import Study
 from jaxest._results.test import Test
 from jaxest._solving.verdict import STATUSES
 
@@ -43,7 +46,9 @@ __all__ = [
     "FitError",
     "Prediction",
     "Profile",
+    "Study",
     "Test",
+    "bootstrap",
     "bounded",
     "combine",
     "cramer_rao",
@@ -63,5 +68,6 @@ __all__ = [
     "positive_definite",
     "score",
     "simplex",
+    "study",
     "table",
 ]

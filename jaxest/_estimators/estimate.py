@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, is_traced, namespace
+from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._estimators import inner_fits
-from jaxest._inference.covariances import Meat, check_offered, read_covariance
-from jaxest._inference.linearisation import Linearisation
-from jaxest._inference.wald import Ranges
+from jaxest._inference.covariances import check_offered, read_covariance
 from jaxest._inputs.columns import Column
 from jaxest._inputs.groups import group_width
 from jaxest._inputs.layout import Layout
@@ -28,12 +26,13 @@ from jaxest._results.estimate import Estimate
 from jaxest._results.fit import FitError
 from jaxest._results.result import Result
 from jaxest._results.state import State
-from jaxest._solving.verdict import CONVERGED, STATUSES
-from jaxest._sources.joint import first_failure
-from jaxest._sources.origin import Inputs, Origin
-from jaxest._sources.statistic import Statistic, derivatives, is_rough
+from jaxest._results.statistics import linearised
+from jaxest._solving.verdict import CONVERGED, STATUSES, first_failure
+from jaxest._sources.origin import Inputs, Origin, Recipe
+from jaxest._sources.statistic import derivatives, is_rough
 from jaxest._tracing.capture import Captured, capture
 from jaxest._tracing.fresh import UNTRACEABLE, trace
+from jaxest._tracing.replicate import enclosing
 from jaxest._tracing.scope import float64
 
 
@@ -71,33 +70,24 @@ def estimate(
         ) from error
     check_flag("throw", throw)
     cov = "HC0" if cov is None else cov
-    table, (covariance, cluster) = Table(data), read_covariance(cov)
-    check_offered(covariance, ())
-    options = {
-        "freq_weights": freq_weights,
-        "prob_weights": prob_weights,
-        "cluster": cluster,
-        "missing": missing,
-    }
-    (fn, layout, *_), rows, sampling = _read(statistic, table, options)
+    options = {"freq_weights": freq_weights, "prob_weights": prob_weights, "missing": missing}
+    return Estimate._of(_estimated(statistic, Table(data), cov, options, throw))
 
-    slopes, (flat, status), on_bound = derivatives(fn, sampling.weights)
-    xp = namespace(slopes)
-    slopes = xp.where(sampling.weights > 0, slopes, 0.0)
+
+def _estimated(statistic: Callable, table: Table, cov: Any, options: dict[str, Any], throw: bool) -> State:
+    covariance, cluster = read_covariance(cov)
+    check_offered(covariance, ())
+    (fn, layout, *_), rows, sampling = _read(statistic, table, options | {"cluster": cluster})
+    slopes, (flat, status, _), _ = found = derivatives(fn, sampling.weights)
     if not is_traced(slopes) and status == CONVERGED:
         _check_smooth(fn, sampling, flat, slopes, layout)
-    influence = sampling.less(slopes.T, slopes @ sampling.weights / sampling.nobs)
-    # Orthonormal scores keep the digits of a contrast between values that are nearly collinear.
-    scores, triangle = xp.linalg.qr(xp.nan_to_num(influence))
-    factor = xp.where(status == CONVERGED, triangle.T + 0 * slopes.sum(1)[:, None], np.nan)
-    linear = Linearisation(flat, factor, Meat(None), None, np.zeros((len(flat), 0)), (slopes == 0).all(1))
-    origin = Origin(
-        Statistic(fn, status, on_bound, scores, factor), sampling, Inputs(table), covariance
-    ).under(cov)
-    state = State(layout, linear, Ranges.same(layout.size), title="Statistic, by the infinitesimal jackknife")
-    if throw and not is_traced(status) and status != CONVERGED:
+    if throw and not enclosing() and not is_traced(status) and status != CONVERGED:
         raise _failure(statistic, table, rows, int(status), layout)
-    return Estimate._of(state.under(origin))
+    state, source = linearised(fn, found, layout, sampling, "Statistic, by the infinitesimal jackknife")
+    recipe = Recipe(
+        (table,), lambda: layout.tree(flat), lambda _, new: _estimated(statistic, new[0], cov, options, throw)
+    )
+    return state.under(Origin(source, sampling, Inputs(table, recipe=recipe), covariance).under(cov))
 
 
 class _Traced(NamedTuple):
@@ -151,7 +141,7 @@ def _traced(statistic: Callable, table: Table, rows: Sampling, groups: Array | N
             )
         layout, arrays = read_output(result, smooth=False)
         found[:] = layout, data.read if isinstance(data, Watched) else set(table.raw), record
-        status = first_failure(record.statuses) if record.statuses else CONVERGED
+        status = first_failure(record.statuses)
         return jnp.concatenate(
             [*(array.ravel() for array in arrays), jnp.array([sum(record.on_bound), status], float)]
         )
@@ -179,7 +169,7 @@ def _check_smooth(fn: Captured, sampling: Sampling, flat: Array, slopes: Array, 
         raise ValueError(
             f"A finite change of w contradicts the derivative of {names(rough)}, so the errors would be "
             "wrong. The statistic jumps (a quantile, a threshold or a match on fitted values), or hides w "
-            "from autodiff. Smooth that step."
+            "from autodiff. Smooth that step, or use jx.bootstrap."
         )
     if (idle := ~slopes.any(1)).any():
         raise ValueError(

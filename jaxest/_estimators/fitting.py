@@ -26,7 +26,8 @@ from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.starts import best_solution, scattered_starts
 from jaxest._solving.verdict import CONVERGED, NONFINITE, STATUSES, through_chart
 from jaxest._sources.optimum import Optimum
-from jaxest._sources.origin import Inputs, Origin
+from jaxest._sources.origin import Inputs, Origin, Recipe
+from jaxest._tracing.replicate import enclosing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,35 +84,47 @@ class _Estimator:
         source = self.solve(Job(setup, sampling, covariance, self.limits, starts))
         response = None if setup.law is None else setup.pieces[0].model.used[setup.law.position].name
         read = tuple(column.name for column in setup.pieces[0].model.used) if len(setup.pieces) == 1 else ()
-        refit = functools.partial(self._refit, setup)
+        streams = tuple(piece.problem.stream for piece in setup.pieces if piece.problem.stream)
+        recipe = Recipe(
+            tuple(piece.table for piece in setup.pieces),
+            lambda: parameters.layout.tree(source.solution.flat),
+            functools.partial(self._remake, setup),
+        )
         inputs = Inputs(
-            table, columns, parameters, read, response, part.group, part.missing, table.coding, refit
+            table,
+            columns,
+            parameters,
+            read,
+            response,
+            part.group,
+            part.missing,
+            table.coding,
+            recipe,
+            streams,
         )
         origin = Origin(source, sampling, inputs, covariance)
 
-        eager = not is_traced(source.solution)
-        failure = (
-            None if not eager or source.status == CONVERGED else _failure(setup, source, explain=self.throw)
-        )
-        linear = source.linearisation(is_trusted=self.throw and eager)
+        # In a replicate of a simulation a failure is counted, and not raised.
+        eager, raises = not is_traced(source.solution), self.throw and not enclosing()
+        failed = eager and source.status != CONVERGED
+        failure = _failure(setup, source, explain=raises) if failed else None
+        linear = source.linearisation(is_trusted=raises and eager)
         linear = inner_fits.report(setup, source, linear, must_converge=self.throw)
         state = State(parameters.layout, linear, Ranges(parameters.low, parameters.high))
-        fit = Fit._of(state.under(origin) if failure is None else _as_far_as_possible(state, origin))
+        fit = Fit._of(_as_far_as_possible(state, origin) if failed and self.throw else state.under(origin))
         if failure is not None:
             raise FitError(failure[0], STATUSES[source.status], failure[1], fit)
         return fit
 
-    def _refit(self, setup: Setup, origin: Origin, data: Any, fix: Mapping[str, Any]) -> Fit:
+    def _remake(
+        self, setup: Setup, origin: Origin, tables: Sequence[Table] | None, fix: Mapping[str, Any] = {}
+    ) -> State:
         source, cluster = origin.source, list(origin.inputs.cluster)
         assert isinstance(source, Optimum)
         parameters, setup = setup.parameters, setup.unheld or setup
-        if data is not None:
-            if len(setup.pieces) > 1 and (not isinstance(data, list) or len(data) != len(setup.pieces)):
-                raise ValueError(
-                    f"This fit has {len(setup.pieces)} parts. Pass a list with the data of each."
-                )
+        if tables is not None:
             cluster = [c.name if setup.table.raw.get(c.name) is c else c for c in cluster]
-            setup = setup.on([Table(own) for own in (data if len(setup.pieces) > 1 else [data])], cluster)
+            setup = setup.on(tables, cluster)
         if fix.keys() >= set(parameters.layout.names):
             raise ValueError(
                 "fix= holds every parameter, which leaves nothing to fit. To test that point, pass .test() a "
@@ -120,7 +133,7 @@ class _Estimator:
         warm = through_chart(source.problem, source.inner_start(parameters))[0]
         is_usable = (source.status == CONVERGED) & parameters.contains(warm)
         start = namespace(warm, is_usable).where(is_usable, warm, parameters.flat)
-        return self.fit(setup.holding(parameters.holding(start, fix)), origin.covariance, cluster, 1)
+        return self.fit(setup.holding(parameters.holding(start, fix)), origin.covariance, cluster, 1)._state
 
 
 def _as_far_as_possible(state: State, origin: Origin) -> State:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxest._arrays import Array, PyTree, equilibrated, is_traced, namespace, norm, to_host
-from jaxest._inference.covariances import NO_LAW, Meat
+from jaxest._inference.covariances import NO_LAW
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
 from jaxest._inference.linearisation import Linearisation
@@ -113,10 +113,7 @@ def cramer_rao(loglik: Callable, params: PyTree, data: Any, **options: Any) -> E
         )
     setup = _set_up(loglik, params, data, options, needs_outcomes=False)
     parameters, factor = setup.parameters, _whitened(setup, "expected", needs_outcomes=False)[2]
-    k, meat = len(factor), Meat(np.eye(factor.shape[1]))
-    linear = Linearisation(
-        parameters.flat, factor, meat, np.float64(np.inf), np.zeros((k, 0)), np.zeros(k, bool)
-    )
+    linear = Linearisation.regular(parameters.flat, factor)
     words = {"title": "Cramér-Rao bound", "errors": "from the inverse of the expected information"}
     return Estimate._of(State(parameters.layout, linear, Ranges(parameters.low, parameters.high), **words))  # type: ignore[arg-type]
 

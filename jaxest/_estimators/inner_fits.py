@@ -1,4 +1,4 @@
-"""How the fits inside a statistic tell `jx.estimate` whether they converged, and which columns they read."""
+"""How the fits inside a statistic tell their caller whether they converged, and which columns they read."""
 
 import contextlib
 import contextvars
@@ -16,6 +16,7 @@ from jaxest._inputs.table import option_column
 from jaxest._modelling.setup import Setup
 from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.optimum import Optimum
+from jaxest._tracing.replicate import enclosing, listening
 
 
 @dataclasses.dataclass
@@ -42,6 +43,12 @@ def recorded() -> Iterator[Record]:
 
 def report(setup: Setup, source: Optimum, linear: Linearisation, *, must_converge: bool) -> Linearisation:
     """A status cannot leave a `vmap` or a loop in the statistic, so there a failure makes the values NaN."""
+    if (
+        must_converge and enclosing()
+    ):  # so that a plain number from a failed fit does not pass for an estimate
+        linear = dataclasses.replace(linear, flat=source.solution.replicate)
+        if replicate := listening():
+            replicate.statuses.append(source.status)
     if (record := _record.get()) is None or not is_traced(status := source.status):
         return linear
     record.read.update(column.name for piece in setup.pieces for column in piece.model.used)

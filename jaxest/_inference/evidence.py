@@ -162,7 +162,14 @@ class ModelEvidence(Evidence):
 
     def by_row(self, fn: Callable, rows: Array, *arguments: Array) -> Array:
         """Calls one of the law's methods on these rows, and checks that each density sums to one."""
-        values, masses = to_host(_by_row(fn, self.problem, self.law, self.x, rows, arguments))
+        problem, places = self.problem, rows
+        if problem.stream is not None and not transformed():
+            columns, weights = jax.tree.map(lambda a: np.asarray(a)[rows], (problem.columns, problem.weights))
+            problem, places = (
+                dataclasses.replace(problem, columns=columns, weights=weights),
+                np.arange(len(rows)),
+            )
+        values, masses = to_host(_by_row(fn, problem, self.law, self.x, places, rows, arguments))
         wrong = ~(abs(masses - 1) < MASS_TOLERANCE)
         if is_traced(values):
             return jnp.where(wrong.any(), np.nan, values)
@@ -225,12 +232,17 @@ class ModelEvidence(Evidence):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _by_row(fn: Callable, problem: Problem, law: Law, x: Array, rows: Array, arguments: tuple) -> tuple:
-    present = problem.weights[rows] != 0
-    chosen = jnp.where(present, rows, rows[present.argmax()])
+def _by_row(
+    fn: Callable, problem: Problem, law: Law, x: Array, places: Array, rows: Array, arguments: tuple
+) -> tuple:
+    """`places` are where these rows stand in the problem's columns."""
+    present = problem.weights[places] != 0
+    chosen = jnp.where(present, places, places[present.argmax()])
     values, masses = jax.vmap(
-        lambda i: fn(problem, law, x, tuple(column[i] for column in problem.columns), i, *arguments)
-    )(chosen)
+        lambda place, i: fn(
+            problem, law, x, tuple(column[place] for column in problem.columns), i, *arguments
+        )
+    )(chosen, rows)
     return jnp.where(present, values.T, 0.0).T, jnp.where(present, masses, 1.0)
 
 

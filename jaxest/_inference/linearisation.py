@@ -31,9 +31,14 @@ class Linearisation:
 
     @classmethod
     def of_covariance(cls, flat: Array, cov: Array) -> "Linearisation":
-        k, (scaled, scale) = len(flat), equilibrated(cov)
-        factor = scale[:, None] * eigen_root(scaled, floor=1e-14)
-        return cls(flat, factor, Meat(np.eye(k)), np.float64(np.inf), np.zeros((k, 0)), np.zeros(k, bool))
+        scaled, scale = equilibrated(cov)
+        return cls.regular(flat, scale[:, None] * eigen_root(scaled, floor=1e-14))
+
+    @classmethod
+    def regular(cls, flat: Array, factor: Array, meat: Meat | None = None) -> "Linearisation":
+        """With an error for every entry and the normal as the reference. The default meat is the identity."""
+        k, meat = len(flat), meat or Meat(np.eye(factor.shape[1]))
+        return cls(flat, factor, meat, np.float64(np.inf), np.zeros((k, 0)), np.zeros(k, bool))
 
     @property
     def variance(self) -> Array:

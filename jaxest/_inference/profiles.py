@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxest._arrays import Array, norm, to_host
+from jaxest._arrays import Array, norm, to_host, transformed
 from jaxest._solving.newton import Limits
 from jaxest._solving.nonsmooth import bfgs_update
 from jaxest._solving.problem import Problem
@@ -19,6 +19,7 @@ from jaxest._solving.steps import generic_vector
 from jaxest._solving.verdict import CONVERGED, DIVERGED, Solution
 from jaxest._tracing.blocks import WIDE_VECTORS
 from jaxest._tracing.fast_math import with_fast_math
+from jaxest._tracing.replicate import listening
 
 _MOST_PASSES = 40
 _MOST_SOLVES = 300
@@ -55,9 +56,15 @@ class Profiler:
     def ends(self, entries: Array, sides: Array, rises: Array) -> Array:
         """For each entry, its value on that side (-1 or 1) at which the objective is up by that much."""
         solution, ends = self.solution, np.full(len(entries), np.nan)
-        regular = solution.status == CONVERGED and not (solution.at_bound | solution.at_kink).any()
+        regular = (solution.status == CONVERGED) & ~(solution.at_bound | solution.at_kink).any()
+        if transformed() and (replicate := listening()):
+            found = _traced_ends(
+                self.problem, self.fn, solution.x, solution.root, solution.value, (entries, sides, rises)
+            )
+            replicate.needs_python |= ~regular | jnp.isnan(found).any()
+            return found
         size = min(len(entries), _MOST_AT_ONCE)
-        for first in range(0, len(entries) if regular else 0, size):
+        for first in range(0, len(entries) if regular and not self.problem.stream else 0, size):
             picks = np.minimum(np.arange(first, first + size), len(entries) - 1)
             targets = entries[picks], sides[picks], np.nan_to_num(rises[picks])
             ends[picks] = to_host(
@@ -215,8 +222,7 @@ class _Climb(NamedTuple):
     active: Array
 
 
-@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
-def _quick_ends(
+def _regular_ends(
     problem: Problem, fn: Callable | None, x: Array, root: Array, value: Array, targets: tuple
 ) -> Array:
     """All the ends of a regular optimum at once, from passes that take only gradients. NaN if in doubt.
@@ -264,3 +270,6 @@ def _quick_ends(
     return lax.while_loop(
         lambda state: state[0].active.any() & (state[1] < _MOST_PASSES), advance, (first, 0)
     )[0].end
+
+
+_quick_ends, _traced_ends = jax.jit(_regular_ends, compiler_options=WIDE_VECTORS), jax.jit(_regular_ends)

@@ -51,9 +51,8 @@ class Ranges:
         return self._cases(low + (high - low) / (1 + 1 / odds), low + odds, high - 1 / odds, linked)
 
 
-def intervals(linear: Linearisation, ranges: Ranges, level: float) -> Array:
-    centre = ranges.link(linear.flat)
-    margin = critical_value(level, linear.entry_df) * linear.se * ranges.slope(linear.flat)
+def intervals(flat: Array, se: Array, df: Array, ranges: Ranges, level: float) -> Array:
+    centre, margin = ranges.link(flat), critical_value(level, df) * se * ranges.slope(flat)
     return namespace(margin).stack([ranges.unlink(centre - margin), ranges.unlink(centre + margin)], axis=-1)
 
 

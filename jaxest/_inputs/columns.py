@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace
 from jaxest._inputs.wording import rows_phrase, suggestion
+
+_MOST_COPIED = 2**24
 
 
 class Column:
@@ -118,6 +121,9 @@ class Column:
                 f"Expected one value a row, but {self.title} is the single value {self.source!r}. "
                 "Repeat it for every row, or let the model close over it."
             )
+        if values.dtype.kind in "biuf" and values.dtype != np.float64 and self._is_on_disk:
+            np.copyto(converted := self._blank(len(values)), values)
+            return converted
         if values.dtype.kind in "biuf":
             return values.astype(np.float64, copy=False)
         if values.dtype.kind == "c":
@@ -131,6 +137,22 @@ class Column:
             if isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
                 raise self._not_numbers(cell, position * len(cells) // cells.size)
         return cells.astype(np.float64)
+
+    def floats_on(self, rows: Array) -> Array:
+        return np.take(
+            self.floats, rows, 0, self._blank(len(rows)), mode="clip"
+        )  # "raise" would buffer it all
+
+    @property
+    def _is_on_disk(self) -> bool:
+        return isinstance(self.source, np.memmap) and self.source.size > _MOST_COPIED
+
+    def _blank(self, n: int) -> Array:
+        """A large column from a file may not fit in memory, so its copy is a temporary file."""
+        if not self._is_on_disk:
+            return np.empty((n, *self.shape[1:]))
+        with tempfile.TemporaryFile() as file:
+            return np.asarray(np.memmap(file, np.float64, "w+", shape=(n, *self.shape[1:])))
 
     @property
     def is_numeric(self) -> bool:

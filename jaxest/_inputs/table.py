@@ -98,6 +98,28 @@ class Table:
     def natives(self) -> dict[Any, Any]:
         return {name: nw.to_native(column.source, pass_through=True) for name, column in self.raw.items()}
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the data are a frame or hold series, whose methods are not an array's."""
+        return any(
+            isinstance(nw.from_native(c.source, allow_series=True, pass_through=True), nw.Series)
+            for c in self.raw.values()
+        )
+
+    def native_rows(self, rows: Array) -> Any:
+        """Data of the kind that the user passed, on these rows. A pandas index starts again from 0."""
+
+        def taken(native: Any) -> Any:
+            held = nw.from_native(native, eager_only=True, allow_series=True, pass_through=True)
+            if isinstance(held, nw.Series | nw.DataFrame):
+                return nw.maybe_reset_index(held[rows]).to_native()
+            return np.asarray(native)[rows] if np.ndim(native) else native
+
+        if self._frame is not None:
+            return taken(self._frame)
+        data = self.structure.build(map(taken, self.natives().values()))
+        return Design(data, self.coding.matrices) if self.coding.matrices else data
+
     def as_data(self, name: Any, values: Array) -> Any:
         """Data of the kind that the user passed, in which one column holds `values`."""
         if self._frame is not None and self.index is not None:
@@ -217,13 +239,17 @@ class Row(Mapping):
 
 
 def _as_it_is_now(leaf: Any) -> Any:
-    """Guards what could later serve as cluster labels against changes in place."""
+    """Guards what could later serve as cluster labels against changes in place.
+
+    Long float vectors seldom do.
+    """
     is_vector = (
         type(leaf) is list
         or (type(leaf) is np.ndarray and leaf.ndim == 1)
         or nw.dependencies.is_pandas_series(leaf)
     )
-    return leaf.copy() if is_vector else leaf
+    is_bulk = is_vector and len(leaf) > 2**21 and getattr(leaf, "dtype", None) == np.float64
+    return leaf.copy() if is_vector and not is_bulk else leaf
 
 
 def _is_column(node: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -16,6 +16,10 @@ def listing(items: Sequence[Any], most: int = 5) -> str:
 
 def quoted(labels: Iterable[Any], mask: Iterable[bool] = itertools.repeat(True)) -> str:
     return listing([f"`{label}`" for label in itertools.compress(labels, mask)], most=8)
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return listing([f"{count:,} {name}" for name, count in counts.items()])
 
 
 def rows_phrase(positions: Sequence[int] | Any) -> str:

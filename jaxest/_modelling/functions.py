@@ -1,13 +1,13 @@
 """The user's functions of the parameters, captured as maps between flat vectors."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, to_host
+from jaxest._arrays import Array, PyTree, to_host, transformed
 from jaxest._inputs.layout import Layout, Leaf
 from jaxest._inputs.trees import flatten
 from jaxest._solving.problem import along
@@ -35,7 +35,9 @@ def read_output(result: PyTree, *, smooth: bool) -> tuple[Layout, list[Array]]:
     leaves = (
         Leaf(path if path[:1] not in ("", "[") else f"value{path}", np.shape(leaf)) for path, leaf in items
     )
-    return Layout(structure, tuple(leaves)), [jnp.asarray(leaf, float) for _, leaf in items]
+    return Layout(structure, tuple(leaves)), [
+        (jnp if transformed() else np).asarray(leaf, float) for _, leaf in items
+    ]
 
 
 def capture_function(
@@ -67,7 +69,20 @@ def _along(fn: Map, flat: Array, directions: Array) -> tuple[Array, Array]:
     return along(fn, flat, directions)
 
 
+def pushed(maps: Sequence[Map], flat: Array, factor: Array) -> Array:
+    """The factor of a covariance, after each of the maps in turn."""
+    for fn in maps:
+        flat, factor = along_columns(fn, flat, factor)
+    return factor
+
+
+def through(maps: Sequence[Map], replicates: Array) -> Array:
+    for fn in maps:
+        replicates = to_host(_on_each(fn, replicates))
+    return replicates
+
+
 @jax.jit
-def on_each(fn: Map, rows: Array) -> Array:
+def _on_each(fn: Map, rows: Array) -> Array:
     largest = max(np.size(leaf) for leaf in jax.tree.leaves((fn, 0.0)))
     return jax.lax.map(lambda row: fn(row), rows, batch_size=max(1, 2**22 // largest))

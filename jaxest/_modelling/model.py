@@ -1,6 +1,7 @@
 """Traces a function against the data, to learn what it computes and which columns it reads."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxest._inputs.table import Table
 from jaxest._tracing.capture import Captured, capture_each, used_inputs
 from jaxest._tracing.fresh import UNTRACEABLE, trace
 from jaxest._tracing.jaxprs import aval, walk
+from jaxest._tracing.streams import must_stream
 
 Outputs = Callable[[PyTree, PyTree, Callable[[Column], Array]], tuple[list[Array], Any]]
 """From the parameters, a row, and a way to take any column's value in it: arrays, and notes on them."""
@@ -44,14 +46,20 @@ class Model:
                 raise ValueError(f"The model uses {old.title} as an index or a flag. Give it whole numbers.")
         return dataclasses.replace(self, used=[by_name[column.name] for column in self.used])
 
-    def arrays(self, sampling: Sampling) -> tuple[Array, ...]:
-        """Copies of the used columns as the model takes them, on the rows that are kept."""
-        return tuple(_array(column, dtype, sampling) for column, dtype in zip(self.used, self.dtypes))
+    @property
+    def is_large(self) -> bool:
+        return must_stream(8 * sum(math.prod(column.shape) for column in self.used))
+
+    def arrays(self, sampling: Sampling, *, borrow: bool = False) -> tuple[Array, ...]:
+        """The used columns as the model takes them, on the rows that are kept. Without `borrow`, copies."""
+        return tuple(_array(column, dtype, sampling, borrow) for column, dtype in zip(self.used, self.dtypes))
 
 
-def _array(column: Column, dtype: type, sampling: Sampling) -> Array:
+def _array(column: Column, dtype: type, sampling: Sampling, borrow: bool) -> Array:
     if isinstance(column, Mask) and sampling.groups is not None:
         return sampling.groups.mask
+    if borrow and dtype is np.float64:
+        return column.floats if sampling.kept is None else column.floats_on(sampling.kept)
     values = sampling.gather(column.floats)
     if is_traced(values):
         return values.astype(dtype)

@@ -1,6 +1,7 @@
 """One function on one data set: its rows, its terms and the distribution of its response."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from jaxest._inputs.wording import check_flag, rows_phrase, suggestion
 from jaxest._modelling import terms
 from jaxest._modelling.model import Model, read_model
 from jaxest._solving.problem import Problem
+from jaxest._tracing.streams import Stream
 
 _LEAST_WEIGHT = 1e-30
 """Is added to `w`, so that a risk set whose rows all have weight zero gives 0 and not 0 log 0."""
@@ -59,7 +61,7 @@ class Part:
                 "terms of the others. Prepare the rows yourself, or write loglik(params, data, w)."
             )
 
-    @property
+    @functools.cached_property
     def takes_weights(self) -> bool:
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         arguments = [p for p in inspect.signature(self.fn).parameters.values() if p.kind in positional]
@@ -150,7 +152,8 @@ def read_part(
     elif weighted and sampling.kept is not None:
         rows = (len(sampling.kept),)
 
-    columns = model.arrays(sampling)
+    streams = model.is_large and not part.whole and group is None and part.kind is not terms.moments
+    columns = model.arrays(sampling, borrow=streams)
     wanted = [argument.shape for argument in model.outputs[0].arguments[1 : 1 + len(columns)]]
     if wanted != [column.shape[not part.whole :] for column in columns]:
         if fitted is not None:
@@ -163,6 +166,7 @@ def read_part(
         tuple(map(sampling.without_idle_gaps, columns)) if weighted else columns,
         sampling,
         layout,
+        Stream(columns) if streams else None,
     )
     return Piece(part, table, model, sampling, problem, _law(part, table, model))
 
@@ -242,11 +246,16 @@ def _check_terms(part: Part, model: Model, sampling: Sampling) -> None:
 
 
 def _problem(
-    part: Part, model: Model, columns: tuple[Array, ...], sampling: Sampling, layout: Layout
+    part: Part,
+    model: Model,
+    columns: tuple[Array, ...],
+    sampling: Sampling,
+    layout: Layout,
+    stream: Stream | None,
 ) -> Problem:
     weights, ends = sampling.weights, np.full(layout.size, np.inf)
     may_skip_rows = is_traced(weights) or not np.all(weights)
-    if not transformed():  # once, not for every pass
+    if not transformed() and stream is None:  # once, not for every pass
         columns, weights = jax.device_put((columns, weights))
     return Problem(
         model=model.outputs[0],
@@ -261,6 +270,7 @@ def _problem(
         may_skip_rows=may_skip_rows,
         takes_weights=part.takes_weights,
         residual=model.outputs[1] if part.kind is terms.squares else None,
+        stream=stream,
     )
 
 

@@ -89,6 +89,7 @@ class Setup:
             return jax.tree.map(narrowed, tree, is_leaf=lambda node: isinstance(node, Captured))
 
         problem, law = each((dataclasses.replace(self.problem, chart=None), self.law))
+        problem = dataclasses.replace(problem, stream=self.problem.stream)
         # One of several parts is evaluated by itself only to explain a failure.
         pieces = tuple(
             dataclasses.replace(p, problem=each(p.problem)) if self.pieces[1:] else p for p in self.pieces

@@ -55,7 +55,9 @@ def stacked_problem(pieces: Sequence[Piece], sampling: Sampling) -> Problem:
 
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (problems[0].lower, *columns, sampling.weights)]
     model, first = capture(trace(total, *shapes)), pieces[0].problem.reweighted(sampling.weights)
-    return dataclasses.replace(first, model=model, columns=tuple(columns), per_row=False, takes_weights=True)
+    return dataclasses.replace(
+        first, model=model, columns=tuple(columns), per_row=False, takes_weights=True, stream=None
+    )
 
 
 def stacked_table(pieces: Sequence[Piece]) -> Table:

@@ -1,6 +1,6 @@
 """Plots of plain arrays. Each draws on `ax`, or on a new figure, and returns the axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,8 @@ def panels(ax: Any, count: int) -> list[Any]:
         if np.size(ax) < count:
             raise ValueError(f"There are {count} panels to draw. Pass ax= as that many axes.")
         return list(np.ravel(ax)[:count])
+    if count > 60:
+        raise ValueError(f"{count:,} panels are too many for one figure. Choose up to 60 values to draw.")
     rows, columns = -(-count // 3), min(count, 3)
     figure = plt.figure(figsize=(1 + 3 * columns, 0.5 + 2.5 * rows), layout="constrained")
     return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
@@ -109,3 +111,42 @@ def rings(ax: Any, centre: Array, outlines: Mapping[str, Array], labels: Sequenc
     )
     ax.plot(*centre, "k+")
     return _finished(ax, *labels)
+
+
+def histogram(
+    ax: Any, values: Array, label: str, *, mark: Any = None, limits: Any = (), density: Callable | None = None
+) -> Any:
+    """Of the values, but for far outliers, with a rule at `mark` and dashed ones at the `limits`."""
+    ax, shown = _axes(ax), values[np.isfinite(values)]
+    if shown.size:
+        low, high = np.quantile(shown, [0.02, 0.98])
+        shown = shown[abs(shown - (low + high) / 2) <= 2 * (high - low)] if high > low else shown
+        ax.hist(shown, np.clip(int(shown.size**0.5), 5, 60), density=True, alpha=0.6)
+    if density is not None:
+        x = np.linspace(min(-4, shown.min(initial=0)), max(4, shown.max(initial=0)), 200)
+        ax.plot(x, density(x), color="0.2", linewidth=1)
+    for position, style in [(mark, "-"), *((end, "--") for end in limits)]:
+        if position is not None and np.isfinite(position):
+            ax.axvline(position, color="0.2", linewidth=1, linestyle=style)
+    missing = f" ({len(values) - shown.size:,} not shown)" * (shown.size < len(values))
+    return _finished(ax, label + missing, "density")
+
+
+def series(
+    ax: Any, curves: Mapping[str, tuple[Array, Array, Array]], x_label: str, y_label: str, level: Any
+) -> Any:
+    """For each name, x, values and their errors: dots with bars of two errors, joined if x is numbers."""
+    ax, handles = _axes(ax), []
+    for x, values, errors in curves.values():
+        order, is_text = np.argsort(x, kind="stable"), x.dtype.kind == "U"
+        x, values, errors = (x, values, errors) if is_text else (x[order], values[order], errors[order])
+        handles.append(
+            ax.errorbar(x, values, 2 * errors, fmt="o" if is_text else "o-", markersize=4, capsize=2)
+        )
+    if is_text:
+        ax.set_xticks(ax.get_xticks(), [tick.get_text() for tick in ax.get_xticklabels()], **_TEXT)
+    if level is not None:
+        ax.axhline(level, color="0.5", linewidth=1, linestyle="--")
+    if len(curves) > 1:
+        _legend(ax, handles, list(curves))
+    return _finished(ax, x_label, y_label)

@@ -6,7 +6,6 @@ settle are handed back, for the full solver.
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +16,10 @@ from jax import lax
 from jaxest._arrays import Array, norm, to_host
 from jaxest._resampling.inverses import invert
 from jaxest._resampling.passes import PlainPass, TappedPass, prepare_pass
+from jaxest._resampling.schemes import Scheme, draw_weights
 from jaxest._solving.problem import Problem
-from jaxest._tracing.blocks import WIDE_VECTORS, on_cpu
+from jaxest._tracing.blocks import on_cpu
+from jaxest._tracing.devices import Kernel, dealt, in_chunks, power_of_two, replicated, room
 
 _MOST_PASSES = 30
 _MOST_NEWTON = 16
@@ -58,12 +59,12 @@ class FastRefits:
         derivatives = prepare_pass(problem, flat, factor)
         third = np.zeros((k * (k <= _MOST_CUBIC),) * 3)
         numbers = (np.float64(unit), np.float64(tolerance), third, np.float64(0))
-        refits = jax.device_put(cls(derivatives, flat, factor, *numbers, *_sizes(derivatives, k)))
+        refits = replicated(cls(derivatives, flat, factor, *numbers, *_sizes(derivatives, k)))
         if not third.size:
             return refits
         third = _third_derivatives(refits, dtype, k)
-        roughness = np.linalg.norm(third.reshape(k, -1), 2)
-        return dataclasses.replace(refits, third=jax.device_put(third), roughness=jax.device_put(roughness))
+        third, roughness = replicated((third, np.linalg.norm(third.reshape(k, -1), 2)))
+        return dataclasses.replace(refits, third=third, roughness=roughness)
 
     def derivatives_at(self, z: Array | None, weights: Array) -> tuple[Array, ...]:
         parts, problem = self.derivatives(z, weights), self.derivatives.problem
@@ -78,10 +79,14 @@ class FastRefits:
 
         return *jax.value_and_grad(extra)(z), jax.hessian(extra)(z)
 
-    def __call__(self, weights: Array, count: int) -> tuple[Array, Array]:
-        """For the first `count` of a chunk of weights: refits or else starts, and which are refits."""
-        last = _refine(self, weights, *_start(self, weights, count), count, _MOST_PASSES)
-        z, done = (part[:count] for part in to_host(last[:2]))
+    def __call__(self, scheme: Scheme, numbers: Array) -> tuple[Array, Array]:
+        """For each replicate a refit or else a start, and which are refits."""
+
+        def chunk(wanted: Array, numbers: Array) -> tuple[Array, Array]:
+            weights, wanted = draw_weights(scheme, numbers), dealt(wanted)
+            return _refine((self, _MOST_PASSES), wanted, weights, *_start(self, wanted, weights))[:2]
+
+        z, done = in_chunks(chunk, self.chunk, numbers)
         return to_host(self.flat) + z @ to_host(self.factor).T, done
 
 
@@ -89,29 +94,26 @@ def _sizes(derivatives: PlainPass | TappedPass, k: int) -> tuple[int, int]:
     """Powers of two that depend on the problem alone, so that any number of replicates compiles once."""
     n = len(derivatives.problem.weights)
     held = n * (k if isinstance(derivatives, PlainPass) and not derivatives.problem.per_row else 1)
-    wanted, budget, most = (64 if n < 2000 else 32, 2**24, 1024) if on_cpu() else (2**12, 2**29, 2**15)
-    block = _power_of_two(min(wanted, budget // max(held, 4 * k * k)))
-    return block, max(block, _power_of_two(min(most, budget // 4 // max(n, 4 * k * k))))
-
-
-def _power_of_two(most: int) -> int:
-    return 1 << (max(most, 1).bit_length() - 1)
+    (wanted, most), budget = (64 if n < 2000 else 32, 1024) if on_cpu() else (2**12, 2**15), room()
+    block = power_of_two(min(wanted, budget // max(held, 4 * k * k)))
+    return block, max(block, power_of_two(min(most, budget // 4 // max(n, 4 * k * k))))
 
 
 def _third_derivatives(refits: FastRefits, dtype: Any, k: int) -> Array:
     """Differences of Hessians half a standard error away. They reuse the compiled pass."""
-    points, size = np.concatenate([np.eye(k), -np.eye(k)]) / 2, refits.chunk
     weights = np.asarray(refits.derivatives.problem.weights).astype(dtype)
-    weights = jax.device_put(np.broadcast_to(weights, (size, len(weights))))
-    hessians: list[Array] = []
-    for z in np.split(points, range(size, 2 * k, size)):
-        begun = jax.device_put((np.resize(z, (size, k)), np.zeros(size), np.zeros(size, bool)))
-        hessians.extend(np.asarray(_refine(refits, weights, *begun, len(z), 1)[2])[: len(z)])
-    return np.nan_to_num(np.subtract(hessians[:k], hessians[k:]), posinf=0, neginf=0)
+
+    def chunk(wanted: Array, z: Array) -> Array:
+        size = len(wanted)
+        each = wanted, np.broadcast_to(weights, (size, len(weights))), z, np.zeros(size), np.zeros(size, bool)
+        return _refine((refits, 1), *dealt(each))[2]
+
+    hessians = in_chunks(chunk, refits.chunk, np.concatenate([np.eye(k), -np.eye(k)]) / 2)
+    return np.nan_to_num(hessians[:k] - hessians[k:], posinf=0, neginf=0)
 
 
-@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
-def _start(refits: FastRefits, weights: Array, count: Array) -> tuple[Array, Array, Array]:
+@Kernel
+def _start(refits: FastRefits, wanted: Array, weights: Array) -> tuple[Array, Array, Array]:
     """Each replicate's first point, its objective at the estimate (NaN if not convex), and if it is done."""
     k, size = refits.factor.shape[1], min(refits.chunk, 2 * refits.block)
 
@@ -134,7 +136,7 @@ def _start(refits: FastRefits, weights: Array, count: Array) -> tuple[Array, Arr
         return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, i * size, 0), results, found)
 
     blank = (jnp.zeros((refits.chunk, k)), jnp.zeros(refits.chunk), jnp.zeros(refits.chunk, bool))
-    return lax.fori_loop(0, -(-count // size), fill, blank)
+    return lax.fori_loop(0, -(-wanted.sum() // size), fill, blank)
 
 
 def _chord_steps(
@@ -171,12 +173,12 @@ class _Progress(NamedTuple):
     hessian: Array
 
 
-@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
+@Kernel
 def _refine(
-    refits: FastRefits, weights: Array, z: Array, lowest: Array, done: Array, count: Array, most_passes: Array
+    shared: tuple[FastRefits, int], wanted: Array, weights: Array, z: Array, lowest: Array, done: Array
 ) -> tuple[Array, Array, Array]:
     """Newton steps with backtracking. Returns the points, which of them are refits, and the last Hessians."""
-    size, k = z.shape
+    (refits, most_passes), (size, k) = shared, z.shape
 
     def advance(everyone: _Progress) -> _Progress:
         which = jnp.flatnonzero(everyone.active, size=refits.block, fill_value=size)
@@ -185,7 +187,7 @@ def _refine(
         new = new._replace(active=new.active & (new.passes < most_passes))
         return jax.tree.map(lambda a, b: a.at[which].set(b, mode="drop"), everyone, new)
 
-    active, no, passes = (jnp.arange(size) < count) & ~done, jnp.zeros(size, bool), jnp.zeros(size, int)
+    active, no, passes = wanted & ~done, jnp.zeros(size, bool), jnp.zeros(size, int)
     first = _Progress(z, jnp.zeros_like(z), lowest, passes, active, done, no, jnp.zeros((size, k, k)))
     last = lax.while_loop(lambda progress: progress.active.any(), advance, first)
     return jnp.where(last.done[:, None], last.z, last.best * last.fading[:, None]), last.done, last.hessian

@@ -1,28 +1,32 @@
-"""How a replicate's row weights are drawn. The draws are made on the device, from the seed and i alone."""
+"""How often each unit counts in a replicate. The draws are made on the device, from the seed and i alone."""
 
 import dataclasses
-import functools
-from typing import Any
+import math
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxest._arrays import Array, to_host
-from jaxest._inputs.sampling import Sampling
-from jaxest._inputs.wording import check_count, rows_phrase
-from jaxest._tracing.blocks import WIDE_VECTORS, on_cpu
+from jaxest._arrays import Array, namespace, to_host
+from jaxest._inputs.sampling import Clusters
+from jaxest._inputs.wording import check_count
+from jaxest._resampling import seeds
+from jaxest._resampling.units import Units, tallied
+from jaxest._tracing.blocks import on_cpu
+from jaxest._tracing.devices import Kernel
+from jaxest._tracing.fast_math import log
 
-# Past this many observations a row, splitting the total by binomials is cheaper than drawing each one.
-_MOST_COPIES = 64
+_POISSON_CDF = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(17)])
+_WEBB = np.outer([-1, 1], np.sqrt([0.5, 1, 1.5])).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """The circular block bootstrap (Politis and Romano, 1992), for rows in time order.
+    """The circular block bootstrap (Politis and Romano, 1992), for rows or clusters in time order.
 
-    Runs of `length` rows start anywhere and wrap around the end. The last is cut to make n rows.
+    Runs of `length` start anywhere and wrap around the end. The last is cut to size. A stratum is one series.
     """
 
     length: int
@@ -31,132 +35,266 @@ class Blocks:
         check_count("length", self.length)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Pairs:
-    """Draws as many units as there are, with replacement. A unit is an observation or a cluster."""
+class Scheme:
+    """A replicate's number gives a token, the token the units' tally, and that the rows' weights."""
 
+    units: Units
     key: Array
-    size: int = dataclasses.field(metadata={"static": True})
-    """The number of groups."""
-    slots: Array | None = None
-    """The group that each unit counts towards, unless unit i is group i."""
-    groups: Array | None = None
-    """Each row's group, unless row i is group i."""
-    scale: Array | None = None
-    """What one draw of a row's group adds to the row's weight, unless that is 1."""
-    counts: Array | None = None
-    """Each row's number of observations by stratum, if they are too many to draw one by one."""
-    strata: tuple[Array, Array] | None = None
-    """For each unit, the first unit of its stratum and the stratum's size."""
-    run: int = dataclasses.field(default=1, metadata={"static": True})
-    """How many units in a row one draw takes."""
 
-    @classmethod
-    def of(cls, sampling: Sampling, seed: Any, run: int = 1) -> "Pairs":
-        weights, key = np.asarray(sampling.weights), key_data(seed)
-        if sampling.clusters:
-            (grouping,) = sampling.clusters
-            present = np.flatnonzero(grouping.sums(weights[:, None]))
-            scale = weights if sampling.weighting else None
-            return cls(key, grouping.size, present, np.asarray(grouping.codes), scale)
-        copies, strata = np.asarray(sampling.copies), sampling.strata
-        if (partial := np.flatnonzero(copies % 1)).size:
-            raise ValueError(
-                "The bootstrap resamples the observations that freq_weights count, so they must be whole "
-                f"numbers; see {rows_phrase(sampling.positions(partial))}. Or use prob_weights=."
-            )
-        if copies.mean() > _MOST_COPIES:
-            by_stratum = True if strata is None else np.arange(strata.size)[:, None] == strata.codes
-            return cls(key, len(copies), counts=np.atleast_2d(copies * by_stratum))
-        slots = None if (copies == 1).all() else np.repeat(np.arange(len(copies)), copies.astype(int))
-        ranges = None
-        if strata is not None:  # each is one run of rows
-            sizes = np.bincount(codes := strata.codes if slots is None else strata.codes[slots])
-            ranges = (sizes.cumsum() - sizes)[codes], sizes[codes]
-        scale = weights if sampling.weighting == "prob" else None
-        return cls(key, len(copies), slots, scale=scale, strata=ranges, run=run)
+    name: ClassVar[str]
+    is_whole: ClassVar[bool] = True
+    """Whether a unit is drawn a whole number of times."""
 
-    def on_rows(self, rows: Array, scale: Array) -> "Pairs":
-        """The same draws for some of the rows, whose weights are multiplied by `scale`."""
-        if self.counts is not None:
-            raise ValueError(
-                "Estimates from different rows cannot be resampled under such large freq_weights."
-            )
-        groups = rows if self.groups is None else self.groups[rows]
-        return dataclasses.replace(
-            self, groups=groups, scale=scale if self.scale is None else scale * self.scale[rows]
-        )
+    def token(self, number: Array) -> Array:
+        return jax.random.bits(seeds.key_of(self.key, number), dtype=jnp.uint64)
+
+    def tally(self, token: Array) -> Array:
+        raise NotImplementedError
+
+    def manner(self) -> str:
+        """What a replicate does with the units, which stand for {}."""
+        raise NotImplementedError
 
     @property
-    def units(self) -> int:
-        if self.counts is not None:
-            return int(np.sum(self.counts))
-        return self.size if self.slots is None else len(self.slots)
+    def accuracy(self) -> float:
+        """Of a replicate, in standard errors."""
+        return 1e-4
 
     @property
     def dtype(self) -> type:
         """Bytes keep the weights in the cache. A unit is drawn 256 times with a chance below 1e-500."""
-        one_unit_a_row = self.groups is not None or (self.slots is None and self.counts is None)
-        return np.uint8 if one_unit_a_row and self.scale is None and self.run == 1 else np.float64
+        is_plain = self.units.scale is None and not self.units.share_bins
+        return np.uint8 if is_plain and self.units.strata is None and self.is_whole else np.float64
 
-    def _draw(self, seed: Array) -> Array:
-        n = self.units
-        if self.strata is not None:
-            drawn = self.strata[0] + _uniform_indices(seed, n, self.strata[1].astype(jnp.uint64))
-        elif self.run > 1:
-            drawn = (
-                (_uniform_indices(seed, -(-n // self.run), n)[:, None] + np.arange(self.run)) % n
-            ).ravel()[:n]
-        else:
-            drawn = _uniform_indices(seed, n, n)
-        drawn = drawn if self.slots is None else self.slots[drawn]
-        # Without these two promises the scatter is many times slower on a CPU.
-        tally = (
-            jnp.zeros(self.size, jnp.int32)
-            .at[drawn]
-            .add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+    def weights(self, token: Array) -> Array:
+        return self.units.to_rows(self.tally(token)).astype(self.dtype)
+
+    def weights_of(self, number: int) -> Array:
+        return to_host(_weights_of(self, number)).astype(float)
+
+    def on_rows(self, rows: Array, scale: Array) -> Self:
+        return dataclasses.replace(self, units=self.units.on_rows(rows, scale))
+
+    def meat(self, scores: Array, token: Array = None) -> Array:
+        """The variance, under this scheme, of the summed scores of a replicate or of the data."""
+        tally = self.units.own if token is None else self.tally(token)
+        sums = self.units.centred(self.units.sums(scores), tally)
+        return (sums.T * tally) @ sums
+
+    def independent(self, scores: Array) -> tuple[Array, Array]:
+        """The centred scores of whatever is drawn independently, and how many copies each stands for."""
+        return self.units.centred(self.units.sums(scores), self.units.own), self.units.own
+
+    def _restratified(self, tally: Array) -> Array:
+        """Scaled so that each stratum keeps its size."""
+        totals = self.units.stratum_sums(tally * 1.0)
+        return tally * self.units.stratum_sums(self.units.own) / (totals + (totals == 0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pairs(Scheme):
+    name = "Pairs"
+
+    def manner(self) -> str:
+        return "each drawing {} with replacement"
+
+    def drawn(self, token: Array) -> Array:
+        """The unit that takes each unit's place."""
+        firsts, sizes = self.units.spans()
+        return firsts + seeds.indices(token, self.units.count, sizes)
+
+    def tally(self, token: Array) -> Array:
+        if (copies := self.units.copies) is None:
+            return tallied(self.drawn(token), self.units.count)
+        strata = self.units.strata
+        copies = (
+            copies[None] if strata is None else copies * (jnp.arange(strata.size)[:, None] == strata.codes)
         )
-        weights = tally if self.groups is None else tally[self.groups]
-        return (weights if self.scale is None else weights * self.scale).astype(self.dtype)
+        totals = copies.sum(1)
+        return jax.random.multinomial(jax.random.key(token), totals, copies / totals[:, None]).sum(0)
 
 
-@functools.partial(jax.jit, compiler_options=WIDE_VECTORS)
-def draw_weights(scheme: Pairs, replicates: Array) -> Array:
-    """One row of weights for each of the replicates, given by number."""
-    key = jax.random.wrap_key_data(scheme.key, impl="threefry2x32")
-    keys = jax.vmap(lambda i: jax.random.fold_in(key, i))(replicates)
-    if (counts := scheme.counts) is not None:
-        totals = counts.sum(1)
-        return jax.vmap(lambda key: jax.random.multinomial(key, totals, counts / totals[:, None]).sum(0))(
-            keys
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Runs(Pairs):
+    length: int = dataclasses.field(metadata={"static": True})
+
+    name = "Block"
+
+    @property
+    def dtype(self) -> type:
+        return np.float64
+
+    def manner(self) -> str:
+        return f"each drawing {{}} in circular blocks of {self.length}"
+
+    @property
+    def _heads(self) -> Array:
+        """For each place, the first of its block."""
+        places = np.arange(self.units.count)
+        return places - (places - self.units.spans()[0]) % self.length
+
+    def drawn(self, token: Array) -> Array:
+        (firsts, sizes), n, heads = self.units.spans(), self.units.count, self._heads
+        return firsts + (seeds.indices(token, n, sizes)[heads] + np.arange(n) - heads) % sizes
+
+    def meat(self, scores: Array, token: Array = None) -> Array:
+        """Of the blocks that were drawn (Götze and Künsch, 1996), or of all that could be."""
+        units = self.units
+        sums = units.centred(units.sums(scores), units.own if token is None else self.tally(token))
+        if token is not None:
+            blocks = Clusters(self._heads, units.count, "").sums(sums[self.drawn(token)])
+            return blocks.T @ blocks
+        firsts, sizes = units.spans()
+        moving: Array = sum(
+            sums[firsts + (np.arange(units.count) - firsts + lag) % sizes] for lag in range(self.length)
         )
-    seeds = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint64))(keys)
-    return lax.map(scheme._draw, seeds) if on_cpu() else jax.vmap(scheme._draw)(seeds)
+        return moving.T @ moving / self.length
+
+    def independent(self, scores: Array) -> tuple[Array, Array]:
+        blocks = Clusters.of(self._heads, "")
+        return blocks.sums(super().independent(scores)[0]), np.ones(blocks.size)
 
 
-def _uniform_indices(seed: Array, count: int, n: Array) -> Array:
-    """Integers below n, by SplitMix64 (Steele, Lea and Flood, 2014), which costs a tenth of Threefry."""
-    z = seed + jnp.arange(count, dtype=jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    z = z ^ (z >> 31)
-    # The top 64 bits of z * n, in two halves.
-    return (((z >> 32) * n + (((z & 0xFFFFFFFF) * n) >> 32)) >> 32).astype(jnp.int32)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bayesian(Scheme):
+    """Rubin's (1981) Dirichlet weights."""
+
+    name, is_whole = "Bayesian", False
+
+    def manner(self) -> str:
+        return "each giving {} Dirichlet weights"
+
+    def tally(self, token: Array) -> Array:
+        if self.units.copies is not None:
+            return self._restratified(jax.random.gamma(jax.random.key(token), self.units.copies))
+        return self._restratified(-log(seeds.uniforms(token, self.units.count)))
 
 
-def key_data(seed: Any) -> Array:
-    if isinstance(seed, int | np.integer) and not isinstance(seed, bool):
-        if not 0 <= seed < 2**64:
-            raise ValueError(f"seed= must be from 0 to 2**64 - 1, not {seed}.")
-        return np.array(divmod(int(seed), 2**32), np.uint32)  # as jax.random.key(seed) holds it
-    if (
-        isinstance(seed, jax.Array)
-        and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
-        and not seed.shape
-    ):
-        words = jax.random.key_data(seed)
-        return to_host(words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32))
-    if getattr(seed, "dtype", None) == np.uint32 and np.shape(seed) == (2,):
-        return to_host(seed)
-    raise TypeError(f"seed= takes an int or one JAX key, not {seed!r}.")
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Poisson(Scheme):
+    name = "Poisson"
+
+    def manner(self) -> str:
+        return "each giving {} Poisson counts"
+
+    def tally(self, token: Array) -> Array:
+        if (copies := self.units.copies) is None:
+            uniforms = seeds.uniforms(token, self.units.count)
+            counts = sum((uniforms > edge).astype(jnp.int32) for edge in _POISSON_CDF)
+        else:  # jax.random.poisson works in single precision
+            counts = jax.random.binomial(jax.random.key(token), 1e5 * copies, 1e-5)
+        return counts if self.units.strata is None else self._restratified(counts)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Wild(Scheme):
+    """Multipliers of the scores: Rademacher's signs, or with under 12 units Webb's (2023) six points."""
+
+    name, is_whole = "Wild", False
+
+    @property
+    def _has_few(self) -> bool:
+        return self.units.count < 12
+
+    def manner(self) -> str:
+        kind = "normal" if self.units.copies is not None else "Webb's" if self._has_few else "Rademacher"
+        return f"each multiplying the scores of {{}} by {kind} draws"
+
+    def multipliers(self, token: Array) -> Array:
+        n = self.units.count
+        if self.units.copies is not None:  # the sum of that many signs
+            return jax.random.normal(jax.random.key(token), (n,)) * self.units.copies**0.5
+        return (
+            jnp.asarray(_WEBB)[seeds.indices(token, n, 6)]
+            if self._has_few
+            else 1 - 2.0 * (seeds.bits(token, n) >> 63).astype(int)
+        )
+
+    def tally(self, token: Array) -> Array:
+        return self.units.own + self.multipliers(token)
+
+    def meat(self, scores: Array, token: Array = None) -> Array:
+        if token is None or self.units.copies is not None:
+            return super().meat(scores)
+        sums = self.units.centred(
+            self.independent(scores)[0] * self.multipliers(token)[:, None], self.units.own
+        )
+        return sums.T @ sums
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Folds(Scheme):
+    """Replicate i leaves out fold i."""
+
+    folds: Array
+    """Each unit's."""
+    count: int = dataclasses.field(metadata={"static": True})
+
+    name = "Folds"
+
+    @classmethod
+    def of(cls, units: Units, key: Array, count: int, *, in_order: bool = False) -> Self:
+        """Folds are dealt at random within strata, or with `in_order` are consecutive units."""
+        units.require_single("Leaving out a part of the data")
+        places = np.arange(units.count)
+        if in_order or count >= units.count:
+            count = min(count, units.count)
+            return cls(units, key, places * count // units.count, count)
+        return cls(units, key, np.argsort(units.shuffled(key)) % count, count)
+
+    @property
+    def accuracy(self) -> float:
+        """A bias is the replicates' mean shift, times their number."""
+        return max(1e-4 / self.count, 1e-9)
+
+    def token(self, number: Array) -> Array:
+        return number
+
+    def tally(self, token: Array) -> Array:
+        return (self.folds != token).astype(jnp.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Jackknife(Folds):
+    name = "Jackknife"
+
+    def manner(self) -> str:
+        return f"each leaving out one {'' if self.count == self.units.count else 'random group '}of the {{}}"
+
+    def tally(self, token: Array) -> Array:
+        tally = super().tally(token)
+        return tally if self.units.strata is None else self._restratified(tally)
+
+    @property
+    def df(self) -> int:
+        strata = self.units.strata
+        return self.count - (strata.size if strata is not None and self.count == self.units.count else 1)
+
+    def spread(self, replicates: Array, estimate: Array) -> tuple[Array, Array]:
+        """The bias, and D with D' D the covariance. Single units are compared within their strata."""
+        units = self.units if self.count == self.units.count else Units("", self.count)
+        sizes = units.stratum_sums(units.own) + 0 * units.own
+        shares = 1 - 1 / sizes
+        deviations = units.centred(replicates, units.own) * shares[:, None] ** 0.5
+        bias = shares @ (replicates - estimate)
+        return namespace(bias).where(abs(bias) < np.inf, bias, np.nan), deviations
+
+
+@Kernel
+def draw_weights(scheme: Scheme, numbers: Array) -> Array:
+    """One row of weights for each of the replicates."""
+    tokens = jax.vmap(scheme.token)(numbers)
+    return lax.map(scheme.weights, tokens) if on_cpu() else jax.vmap(scheme.weights)(tokens)
+
+
+@jax.jit
+def _weights_of(scheme: Scheme, number: Array) -> Array:
+    return scheme.weights(scheme.token(number))

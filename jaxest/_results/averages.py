@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxest._arrays import Array, eigen_root, is_traced, namespace, norm, to_host
+from jaxest._arrays import Array, eigen_root, is_traced, namespace, norm, to_host, transformed
 from jaxest._inference.covariances import InPlaceOfModel, trusts_the_model
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.smoothness import contradicted
@@ -20,11 +20,11 @@ from jaxest._inputs.wording import check_choice, quoted, rows_phrase
 from jaxest._modelling.functions import along_columns
 from jaxest._modelling.rows import Means, RowValues, check_padding, read_row_function
 from jaxest._modelling.scenarios import Effect, Scenario
-from jaxest._results.prediction import fitted_table, gaps
+from jaxest._results.prediction import gaps
 from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.averaged import Averaged
-from jaxest._sources.origin import Origin
+from jaxest._sources.origin import Origin, Recipe
 
 Labels = tuple[str, ...] | None
 
@@ -36,7 +36,7 @@ def average(
 ) -> State:
     """With `columns`, of the marginal effects of one column or of a list of them."""
     check_choice("rows", rows, ["sampled", "fixed"])
-    sampling, table = origin.sampling, fitted_table(origin.inputs, "an average")
+    sampling, table = origin.sampling, origin.inputs.columns("an average")
     if columns is not None and sampling.groups is not None:
         raise ValueError(
             "A marginal effect would move the column in all of a group's rows at once. Take the derivative "
@@ -78,11 +78,15 @@ def average(
         if model.outputs[0].program.may_have_kinks:
             barred = fixed.linear.barred | _is_rough(means, to_host(state.linear), fixed.linear)
             fixed = dataclasses.replace(fixed, linear=dataclasses.replace(fixed.linear, barred=barred))
-    return (
-        fixed
-        if rows == "fixed"
-        else _sampled(fixed, origin, state.linear.flat, f"{title}, over sampled rows")
-    )
+    if rows == "fixed":
+        return fixed
+
+    def remake(_: Origin, tables: Sequence[Table]) -> State:
+        new = state.remade(tables, "An average")
+        return average(new, new.origin, fn, columns, by, at, rows, scale)  # type: ignore[arg-type]
+
+    recipe = origin.inputs.recipe and origin.inputs.recipe._replace(remake=remake, model=origin)
+    return _sampled(fixed, origin, recipe, state.linear.flat, f"{title}, over sampled rows")
 
 
 def _is_rough(means: Means, fit: Linearisation, linear: Linearisation) -> Array:
@@ -99,7 +103,7 @@ def _is_rough(means: Means, fit: Linearisation, linear: Linearisation) -> Array:
     return contradicted(paths, (linear.factor @ draws).T, linear.se)
 
 
-def _sampled(fixed: State, origin: Origin, flat: Array, title: str) -> State:
+def _sampled(fixed: State, origin: Origin, recipe: Recipe | None, flat: Array, title: str) -> State:
     """Adds the rows' own variation. It may be correlated with the scores, so it needs a sandwich."""
     (means,), linear = fixed.maps, fixed.linear
     assert isinstance(means, Means)
@@ -116,7 +120,7 @@ def _sampled(fixed: State, origin: Origin, flat: Array, title: str) -> State:
     joint = Origin(
         source,
         origin.sampling,
-        origin.inputs,
+        dataclasses.replace(origin.inputs, recipe=recipe, is_inside=origin.inputs.is_inside or transformed()),
         InPlaceOfModel() if trusts_the_model(covariance) else covariance,
     )
     return dataclasses.replace(

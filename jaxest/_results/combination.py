@@ -19,7 +19,7 @@ from jaxest._inputs.wording import listing
 from jaxest._results.estimate import Estimate
 from jaxest._results.state import State
 from jaxest._sources.joint import Joint
-from jaxest._sources.origin import Origin
+from jaxest._sources.origin import Origin, Recipe
 from jaxest._tracing.scope import float64
 
 
@@ -61,7 +61,51 @@ def combine(estimates: Mapping[str, Estimate], *, cov: Any = None) -> Estimate:
     state = State(
         _layout(list(estimates), states), _stacked(states, owners), ranges, null=null, title="Joint estimate"
     )
-    return Estimate._of(state.under(origin))
+    streams = tuple(stream for own in origins.values() for stream in own.inputs.streams)
+    inputs = dataclasses.replace(
+        origin.inputs, recipe=_recipe(estimates, list(origins.values()), cov), streams=streams
+    )
+    return Estimate._of(state.under(dataclasses.replace(origin, inputs=inputs)))
+
+
+def _recipe(estimates: Mapping[str, Estimate], origins: Sequence[Origin], cov: Any) -> Recipe | None:
+    """One model draws the data if all come from it. Otherwise a scheme gets the members' values by name."""
+    recipes = [origin.inputs.recipe for origin in origins if origin.inputs.recipe is not None]
+    if len(recipes) < len(origins):
+        return None
+
+    def remake(_: Origin, tables: Sequence[Table]) -> State:
+        if not all(
+            len(r.tables) == len(tables) and all(map(_is_within, r.tables, recipes[0].tables))
+            for r in recipes
+        ):
+            raise ValueError(
+                "The estimates come from different columns, which one scheme cannot draw. Fit all to one "
+                "frame."
+            )
+        members = {
+            name: Estimate._of(own._state.remade(tables, "jx.combine")) for name, own in estimates.items()
+        }
+        return combine(members, cov=cov)._state
+
+    models = [recipe.model or origin for recipe, origin in zip(recipes, origins)]
+    if all(model.source is models[0].source for model in models):
+        return recipes[0]._replace(remake=remake, model=models[0])
+    return Recipe(recipes[0].tables, lambda: {name: own.params for name, own in estimates.items()}, remake)
+
+
+def _is_within(table: Table, first: Table) -> bool:
+    raw = [column for name, column in table.raw.items() if name not in table.coding.matrices]
+    return all(
+        (other := first.raw.get(c.name)) is not None
+        and (
+            c.traced
+            or other.traced
+            or not c.is_numeric
+            or np.array_equal(c.floats, other.floats, equal_nan=True)
+        )
+        for c in raw
+    )
 
 
 def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Sampling, tuple[Placement, ...]]:

@@ -52,7 +52,7 @@ def table(results: Mapping[str, Result], format: str = "text", *, digits: int | 
     if (
         not isinstance(results, Mapping)
         or not results
-        or not all(isinstance(r, Result) for r in results.values())
+        or not all(isinstance(r, Estimate | Bootstrap | Profile | Test) for r in results.values())
     ):
         raise TypeError('jx.table takes a dict of results, such as {"simple": first, "full": second}.')
     columns = [_cells(result, digits) for result in results.values()]

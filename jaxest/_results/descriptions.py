@@ -169,3 +169,7 @@ def _scale_notes(names: Sequence[str], ranges: Ranges, barred: Array) -> list[st
         for scale, mask in scales.items()
         if (mask & ~barred).any()
     ]
+
+
+def progress_made(done: int, wanted: int) -> str:
+    return f"{done:,}" if done >= wanted else f"{done:,} of {wanted:,} (interrupted)"

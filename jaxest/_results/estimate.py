@@ -16,10 +16,11 @@ from jaxest._inputs.wording import check_choice, check_level, quoted, suggestion
 from jaxest._modelling.functions import capture_function
 from jaxest._report import plots
 from jaxest._report.report import Report
+from jaxest._resampling.seeds import read_seed
 from jaxest._results import descriptions
 from jaxest._results.bootstrap import Bootstrap
 from jaxest._results.hypotheses import wald_test
-from jaxest._results.resample import resample
+from jaxest._results.resample import read_count, read_plan
 from jaxest._results.result import Result, plain, summary_frame
 from jaxest._results.state import State
 from jaxest._results.test import Test
@@ -112,7 +113,8 @@ class Estimate(Result):
     def conf_int(self, level: float = 0.95) -> Array:
         """Wald intervals, k by 2. A bounded value's is made on its log or logit scale and mapped back."""
         check_level(level)
-        return wald.intervals(self._linear, to_host(self._state.ranges), level)
+        linear = self._linear
+        return wald.intervals(linear.flat, linear.se, linear.entry_df, to_host(self._state.ranges), level)
 
     @float64
     def summary(self, level: float = 0.95, *, null: Any = None, adjust: str | None = None) -> "pd.DataFrame":
@@ -134,9 +136,7 @@ class Estimate(Result):
     @float64
     def plot(self, level: float = 0.95, *, ax: Any = None) -> Any:
         """Draws each value with its interval, and returns Matplotlib's axes."""
-        self._require_single(".plot()")
-        caption = f"estimate and {100 * level:g}% interval"
-        return plots.coefficients(ax, self.names, self.flat, self.conf_int(level), self._nulls(None), caption)
+        return self._plot(self.conf_int(level), f"{100 * level:g}% interval", ax=ax)
 
     @float64
     def with_cov(self, kind: Any) -> Self:
@@ -167,22 +167,34 @@ class Estimate(Result):
     @float64
     def bootstrap(
         self,
-        replicates: int = 2000,
-        *,
+        replicates: int | None = None,
         scheme: Any = None,
         cluster: Any = None,
+        strata: Any = None,
         seed: Any = 0,
+        *,
         progress: bool = True,
     ) -> Bootstrap:
         """Makes the estimate again on resamples of the rows, or of its clusters or groups.
 
-        `scheme` is "pairs", or `jx.Blocks(length)`, which is the default after `jx.HAC`. `cluster` names
-        other clusters, as a column or an array. Replicate i depends only on `seed` and i. With `progress`,
-        a run that lasts over two seconds shows a bar on standard error.
+        Args:
+            replicates: By default 2,000. A jackknife has one for each unit, or for each of this many groups.
+            scheme: "pairs" (the default), "bayesian", "poisson", "jackknife", "wild", "parametric",
+                `jx.Blocks(length)` (the default after `jx.HAC`), or a function `(key, params, data) -> data`.
+            cluster: Other clusters than the estimate's own, as a column's name or an array.
+            strata: Likewise, labels within which to resample.
+            seed: Replicate i depends only on it and on i.
+            progress: Whether a run that lasts over two seconds shows a bar on standard error.
         """
-        self._require_single(".bootstrap()")
         self._require_origin(".bootstrap()")
-        return Bootstrap(self, *resample(self._state.on_host(), replicates, scheme, cluster, seed, progress))
+        plan, maps = read_plan(self._state.on_host(), replicates, scheme, cluster, strata, read_seed(seed))
+        return Bootstrap._run(self, plan, maps, read_count(replicates, plan.scheme), progress)
+
+    def _plot(self, limits: Array, caption: str, *, ax: Any = None) -> Any:
+        self._require_single(".plot()")
+        return plots.coefficients(
+            ax, self.names, self.flat, limits, self._nulls(None), f"estimate and {caption}"
+        )
 
     @property
     def _linear(self) -> Linearisation:
@@ -207,6 +219,8 @@ class Estimate(Result):
                 f"{action} needs the model and the data, but this estimate has only values and their "
                 "covariance."
             )
+        for stream in origin.inputs.streams:
+            stream.require_unchanged()
         return origin
 
     def _table(self, level: float, null: Any) -> dict[str, Array]:

@@ -8,7 +8,10 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, to_host
 from jaxest._inputs.wording import check_choice
+from jaxest._resampling.seeds import read_seed
 from jaxest._results.averages import average
+from jaxest._results.bootstrap_tests import bootstrap_test
+from jaxest._results.cross_validation import cross_validate
 from jaxest._results.estimate import Estimate
 from jaxest._results.hypotheses import Tester, information_test
 from jaxest._results.nesting import nested_test
@@ -17,10 +20,11 @@ from jaxest._results.profile import Profile
 from jaxest._results.result import plain
 from jaxest._results.simulation import simulate
 from jaxest._results.test import Test
-from jaxest._solving.verdict import NONFINITE, STALLED, STATUSES
+from jaxest._solving.verdict import CONVERGED, NONFINITE, STALLED, STATUSES
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Criteria, Optimum
 from jaxest._sources.origin import Origin
+from jaxest._tracing.replicate import listening
 from jaxest._tracing.scope import float64
 
 
@@ -106,6 +110,61 @@ class Fit(Estimate):
         return tester.restricted(tester.null(restrictions.maps[0]), restrictions.linear, method)
 
     @float64
+    def bootstrap_test(
+        self,
+        fn: "Callable[[PyTree], PyTree] | Fit",
+        replicates: int = 1999,
+        *,
+        scheme: str | None = None,
+        cluster: Any = None,
+        seed: Any = 0,
+        progress: bool = True,
+    ) -> Test:
+        """`.test`, with a p-value from replicates that are drawn under the null.
+
+        `scheme="wild"` is for few clusters: it multiplies their scores at the restricted fit by random signs
+        (Cameron, Gelbach and Miller, 2008). `"parametric"` is for nulls on bounds and small samples: it draws
+        responses from the restricted fit, and takes the likelihood ratio of each. The default is the second
+        if the response's distribution is known and the covariance trusts it.
+        """
+        tester = Tester.of(*self._optimum(".bootstrap_test()"))
+        null = fn._state.on_host() if isinstance(fn, Fit) else self._mapped(fn, None, smooth=True).maps[0]
+        return bootstrap_test(
+            tester, self._state.on_host(), null, replicates, scheme, cluster, read_seed(seed), progress
+        )
+
+    @float64
+    def cross_validate(
+        self,
+        folds: int | str = 10,
+        loss: Callable[[PyTree, Any], PyTree] | None = None,
+        *,
+        cluster: Any = None,
+        seed: Any = 0,
+        progress: bool = True,
+    ) -> Estimate:
+        """The mean of `loss(params, row)`, each row at the parameters fitted without its fold.
+
+        `folds` is a number, or "loo" to leave out one unit at a time. Clusters and groups stay together. The
+        default loss is minus the log-likelihood, the squared residual, or the M-estimate's own. The error is
+        that of a mean of the held-out losses, so `jx.combine` compares two models row by row.
+
+        >>> import jaxest as jx
+        >>> fit = jx.m_estimate(lambda m, y: (y - m) ** 2, 0.0, [1, 2, 3, 6])
+        >>> print(f"{fit.cross_validate('loo').params:.4f}")
+        6.2222
+        """
+        self._require_single(".cross_validate()")
+        state, (origin, source) = self._state.on_host(), self._optimum(".cross_validate()")
+        if state.code != CONVERGED:
+            raise ValueError(
+                f"This fit failed ({self.status}), so it cannot be cross-validated. Mend it first."
+            )
+        return Estimate._of(
+            cross_validate(state, origin, source, folds, loss, cluster, read_seed(seed), progress)
+        )
+
+    @float64
     def information_test(self) -> Test:
         """White's (1982) test of the model: whether the scores' outer product equals the information.
 
@@ -118,7 +177,8 @@ class Fit(Estimate):
     @float64
     def profile(self, fn: Callable[[PyTree], PyTree] | None = None) -> Profile:
         """The profile of each parameter, or of each value of `fn(params)`."""
-        self._require_single(".profile()")
+        if not listening():  # a study can run a replicate again in plain Python
+            self._require_single(".profile()")
         state = self._state.on_host() if fn is None else self.delta(fn)._state
         return Profile(state, *self._optimum(".profile()"))
 
@@ -131,9 +191,8 @@ class Fit(Estimate):
         if not isinstance(fix, Mapping | None):
             raise TypeError('fix= takes a dict from labels to values, such as {"beta[age]": 0.0}.')
         origin = self._require_origin(".refit()")
-        if origin.inputs.refit is None:
-            raise ValueError("This fit was made under a transformation. Call .refit() inside it.")
-        return origin.inputs.refit(origin, data, fix or {})
+        recipe = origin.recipe(".refit()")
+        return Fit._of(recipe.remake(origin, None if data is None else recipe.read(data), fix or {}))
 
     @float64
     def simulate(self, seed: Any = 0) -> Any:

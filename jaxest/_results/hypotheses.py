@@ -10,6 +10,7 @@ import numpy as np
 from jaxest._arrays import Array, choose, is_traced, namespace
 from jaxest._inference import wald
 from jaxest._inference.covariances import ClusterSandwich, Meat, Sandwich, reference_df, trusts_the_model
+from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.hac import HAC
 from jaxest._inference.information_test import MOST_PARAMETERS, entry_test, trace_test
 from jaxest._inference.laws import Density
@@ -105,8 +106,7 @@ class Tester:
         if not is_traced(bounds) and bounds > 1:
             raise ValueError(
                 f"The null puts {bounds} parameters on bounds, where the statistic has no standard "
-                "distribution. Test one at a time, or use a parametric bootstrap: refit data from the "
-                "smaller fit's .simulate()."
+                "distribution. Test one at a time, or use the parametric bootstrap: .bootstrap_test()."
             )
         if not is_traced(bounds) and bounds:
             notes.append("The null is on a bound, so the reference is an even mixture with one df fewer.")
@@ -166,41 +166,49 @@ class Tester:
             ratio_test(gain, count, scale, unevenness, reference, bounds), name, hypothesis, tuple(notes)
         )
 
-    def _step(self, null: Null, held: Array) -> Linearisation:
-        """How far a scoring step from the null would move the restrictions."""
-        source, sampling, covariance = self.source, self.origin.sampling, self.origin.covariance
+    def at_null(self, null: Null, held: Array) -> "AtNull":
+        """In coordinates where the information is the identity. `held` coordinates stay on their bounds."""
         xp, axes = namespace(null.near, self.around), self.around.axes
         stuck = whitening(axes * held[:, None])[0] @ (axes * held[:, None])
-        basis, filler = axes - axes @ stuck.T @ stuck, self.around.unit * stuck.T @ stuck
         # Away from an optimum, a chart's own curvature would enter the observed information.
-        flat, jacobian = through_chart(source.problem, null.near)
-        source, basis = (
-            dataclasses.replace(source, problem=dataclasses.replace(source.problem, chart=None)),
-            jacobian @ basis,
+        flat, jacobian = through_chart(self.source.problem, null.near)
+        source = dataclasses.replace(
+            self.source, problem=dataclasses.replace(self.source.problem, chart=None)
         )
-        gradient, observed, outer = source.curvature_at(flat, basis)
+        basis, filler = jacobian @ (axes - axes @ stuck.T @ stuck), self.around.unit * stuck.T @ stuck
 
-        kinds = (
-            [outer]
-            if covariance.needs == "likelihood"
-            else [observed, outer][: 1 + source.problem.is_likelihood]
-        )
-        if source.law is not None and covariance.needs != "likelihood":
-            with contextlib.suppress(ValueError):  # the distribution has no expected information
-                kinds.insert(0, source.evidence_at(flat, basis, sampling).expected)
+        gradient, observed, outer = source.curvature_at(flat, basis)
+        kinds = [outer]
+        if self.origin.covariance.needs != "likelihood":
+            kinds = [observed, outer] if source.problem.is_likelihood else [observed]
+            if source.law is not None:
+                with contextlib.suppress(ValueError):  # the distribution has no expected information
+                    kinds.insert(0, source.evidence_at(flat, basis, self.origin.sampling).expected)
         roots = [inverse_root(information + filler) for information in kinds]
         root = functools.reduce(lambda first, spare: choose(xp.isfinite(first).all(), first, spare), roots)
         factor = linearised(source.problem, null.fn, flat, basis @ root.T)[1]
-        evidence = source.evidence_at(flat, basis @ root.T, sampling)
-        is_trusted = trusts_the_model(covariance)
-        meat = (
-            Meat(evidence.dispersion * np.eye(len(root)))
-            if is_trusted
-            else covariance.meat(evidence, sampling)
+        return AtNull(source.evidence_at(flat, basis @ root.T, self.origin.sampling), factor, root @ gradient)
+
+    def _step(self, null: Null, held: Array) -> Linearisation:
+        """How far a scoring step from the null would move the restrictions."""
+        (evidence, factor, gradient), sampling, covariance = (
+            self.at_null(null, held),
+            self.origin.sampling,
+            self.origin.covariance,
         )
-        step, none = -factor @ root @ gradient, np.zeros((len(factor), 0))
-        df = reference_df(sampling, evidence)
-        return Linearisation(step, factor, meat, df, none, np.zeros(len(factor), bool)).under(meat, df)
+        own = Meat(evidence.dispersion * np.eye(len(gradient)))
+        meat, df = (
+            own if trusts_the_model(covariance) else covariance.meat(evidence, sampling),
+            reference_df(sampling, evidence),
+        )
+        return Linearisation.regular(-factor @ gradient, factor, meat).under(meat, df)
+
+
+class AtNull(NamedTuple):
+    evidence: ModelEvidence
+    factor: Array
+    """The restrictions' derivatives."""
+    gradient: Array
 
 
 def information_test(origin: Origin, source: Optimum) -> Test:

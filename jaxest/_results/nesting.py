@@ -21,7 +21,7 @@ from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
 
-_HYPOTHESIS = "the smaller model holds"
+SMALLER_HOLDS = "the smaller model holds"
 
 
 @jax.tree_util.register_dataclass
@@ -34,22 +34,29 @@ class _Pinned:
         return flat[self.entries] - self.values
 
 
-def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> Test:
+def nested_null(tester: Tester, larger: State, smaller: State) -> tuple[Null | None, int, Array]:
+    """The restrictions if the labels show them, how many they are, and the smaller fit's objective."""
     assert smaller.origin is not None and isinstance(smaller.origin.source, Optimum)
     own, other = tester.source, smaller.origin.source
     count = len(own.solution.x) - len(other.solution.x)
     _check_comparable(tester.origin, smaller.origin, count)
     _check_same_data(tester.origin, smaller.origin)
     value = namespace(other.solution).where(other.status == CONVERGED, other.solution.value, np.nan)
-    if (null := _null_by_label(tester, larger, smaller, value)) is not None:
+    return _null_by_label(tester, larger, smaller, value), count, value
+
+
+def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> Test:
+    assert smaller.origin is not None
+    null, count, value = nested_null(tester, larger, smaller)
+    if null is not None:
         entries = tuple(larger.layout.names[i] for i in null.fn.entries)  # type: ignore[attr-defined]
         state = larger.mapped(
             null.fn, Layout(Structure(), (Leaf("value", (len(entries),), (entries,)),)), None, ""
         )
         return (
-            wald_test(state, _HYPOTHESIS)
+            wald_test(state, SMALLER_HOLDS)
             if method == "wald"
-            else tester.restricted(null, state.linear, method, _HYPOTHESIS)
+            else tester.restricted(null, state.linear, method, SMALLER_HOLDS)
         )
     if method != "lr":
         raise ValueError(
@@ -62,7 +69,7 @@ def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> T
         else _lost_directions(tester.origin, smaller.origin, larger.linear)
     )
     note = "The fits are taken to be nested, with the null on no bound. On one, the p-value is too large."
-    return tester.ratio(value, np.int64(count), linear, np.int64(0), _HYPOTHESIS, [note])
+    return tester.ratio(value, np.int64(count), linear, np.int64(0), SMALLER_HOLDS, [note])
 
 
 def _check_comparable(larger: Origin, smaller: Origin, count: int) -> None:

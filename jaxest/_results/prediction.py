@@ -57,8 +57,11 @@ class Prediction(Estimate):
         column that varies among those read, or else the row's number. `by`, likewise, draws a curve for each
         of its levels.
         """
+        return self._plot(self.conf_int(level), f"{100 * level:g}% interval", x=x, by=by, ax=ax)
+
+    def _plot(self, limits: Array, caption: str, *, x: Any = None, by: Any = None, ax: Any = None) -> Any:
         self._require_single(".plot()")
-        leaves, limits, first = self._state.layout.leaves, self.conf_int(level), 0
+        leaves, first = self._state.layout.leaves, 0
         label, values = self._abscissa(x, n := leaves[0].shape[0])
         title, levels = ("", np.zeros(n)) if by is None else self._abscissa(by, n)
         curves: dict[str, tuple[Array, Array, Array]] = {}
@@ -72,7 +75,7 @@ class Prediction(Estimate):
                 )
                 curves[name if by is None else key] = values[rows], self.flat[own][rows], limits[own][rows]
             first += leaf.free
-        return plots.bands(ax, curves, label, f"prediction and {100 * level:g}% interval")
+        return plots.bands(ax, curves, label, f"prediction and {caption}")
 
     def _abscissa(self, x: Any, n: int) -> tuple[str, Array]:
         rows = self._rows
@@ -99,7 +102,7 @@ def _plotted(column: Column) -> Array:
 def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | None) -> Prediction:
     inputs, sampling = origin.inputs, origin.sampling
     if data is None:
-        table = fitted_table(inputs, ".predict()")
+        table = inputs.columns(".predict()")
     else:
         table = _with_constants_repeated(Table(data))
         table = table.coded(inputs.coding, rebuild=True) if inputs.coding.is_active else table
@@ -155,14 +158,6 @@ def _with_constants_repeated(table: Table) -> Table:
     return table.with_columns(
         {c.name: Column(c.name, namespace(c.raw).broadcast_to(c.raw, (n,))) for c in constants}
     )
-
-
-def fitted_table(inputs: Inputs, action: str) -> Table:
-    if inputs.table is None:
-        raise ValueError(
-            f"A fit to traced data keeps no columns for {action}. Call it inside the transformation."
-        )
-    return inputs.table
 
 
 def gaps(model: Model, sampling: Sampling, inputs: Inputs, *, may_drop: bool) -> Array:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxest._arrays import Array
+from jaxest._arrays import Array, is_traced
 from jaxest._inference.covariances import trusts_the_model
 from jaxest._inference.profiles import NoProfile, Profiler
 from jaxest._inference.reference import critical_value
@@ -43,14 +43,17 @@ class Profile(Result):
     def __init__(self, state: State, origin: Origin, source: Optimum) -> None:
         self._state, self._origin, self._linear = state, origin, state.linear
         self._profiler = Profiler(
-            source.problem, source.solution, source.limits, state.maps[0] if state.maps else None
+            source.problem.resident_if_possible(),
+            source.solution,
+            source.limits,
+            state.maps[0] if state.maps else None,
         )
         self._limits: dict[float, Array] = {}
         if trusts_the_model(origin.covariance):
-            self._scales = np.full(len(self.flat), origin.evidence().dispersion)
+            self._scales = np.ones(len(self.flat)) * origin.evidence().dispersion
         else:
             self._scales = self._linear.variance / (self._linear.factor**2).sum(1)
-            if np.isnan(self._scales).all():
+            if not is_traced(self._scales) and np.isnan(self._scales).all():
                 raise ValueError(
                     f"The profile of {quoted(self.names)} cannot be rescaled by the sandwich, since there "
                     'is no Wald error. Use .with_cov("observed") for a likelihood, or the bootstrap.'
@@ -67,11 +70,8 @@ class Profile(Result):
     @float64
     def conf_int(self, level: float = 0.95) -> Array:
         """The exact roots, k by 2. An end that is never reached is the bound, or infinite."""
-        check_level(level)
         if level not in self._limits:
-            self._limits[level] = self._ends(
-                critical_value(level, self._linear.entry_df) ** 2 + 0 * self._scales
-            )
+            self._limits[level] = self._ends(self._critical(level))
         return self._limits[level].copy()
 
     @float64
@@ -84,8 +84,7 @@ class Profile(Result):
     @float64
     def plot(self, level: float = 0.95, *, ax: Any = None) -> Any:
         """Draws each profile, with the height that gives its interval. Returns the axes, or a list."""
-        check_level(level)
-        critical = critical_value(level, self._linear.entry_df) ** 2 + 0 * self._scales
+        critical = self._critical(level)
         shares, axes = np.linspace(0, 1.25, 11)[1:] ** 2, plots.panels(ax, len(self.flat))
         ends = np.array([self._ends(critical * share) for share in shares])
         for j, (name, panel) in enumerate(zip(self.names, axes)):
@@ -146,6 +145,10 @@ class Profile(Result):
             )
         return np.array([names.index(str(first)), names.index(str(second))])
 
+    def _critical(self, level: float) -> Array:
+        check_level(level)
+        return critical_value(level, self._linear.entry_df) ** 2 + 0 * self._scales
+
     def _ends(self, statistics: Array) -> Array:
         entries = np.repeat(np.arange(len(statistics)), 2)
         rises, sides = (statistics * self._scales / 2)[entries], np.tile([-1.0, 1.0], len(statistics))
@@ -163,7 +166,7 @@ class Profile(Result):
             ) from None
 
     def _marker(self) -> Any:
-        return 0
+        return self._linear.flat[0]
 
     @float64
     def _report(self) -> Report:

@@ -1,81 +1,128 @@
-"""Runs the bootstrap of a fit: chooses the units, refits, and maps the replicates."""
+"""Reads the options of a bootstrap: the units, the scheme and the number of replicates."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxest._arrays import Array, is_traced
 from jaxest._inference.covariances import Cluster
 from jaxest._inputs.sampling import Sampling
-from jaxest._inputs.wording import check_choice, check_count, listing
-from jaxest._resampling.refits import Refits
-from jaxest._resampling.schemes import Blocks, Pairs
+from jaxest._inputs.table import Table
+from jaxest._inputs.wording import check_choice, check_count, listing, quoted
+from jaxest._modelling.functions import Map
+from jaxest._resampling.schemes import Bayesian, Blocks, Jackknife, Pairs, Poisson, Runs, Scheme, Wild
+from jaxest._resampling.units import Units
+from jaxest._results.plans import Perturbing, Plan, Reweighting
+from jaxest._results.regeneration import Regenerating
 from jaxest._results.state import State
-from jaxest._solving.verdict import CONVERGED, STATUSES
-from jaxest._sources.joint import through
-from jaxest._sources.origin import Origin, Run
+from jaxest._solving.verdict import CONVERGED
 
-_MOST_VALUES = 2**29
+_REPLICATES = 2000
+_BY_NAME: dict[str, Callable[[Units, Array], Scheme]] = {
+    "pairs": Pairs,
+    "bayesian": Bayesian,
+    "poisson": Poisson,
+    "wild": Wild,
+}
 
 
-def resample(
-    state: State, replicates: int, scheme: Any, cluster: Any, seed: Any, progress: bool
-) -> tuple[Refits, Pairs, Sampling]:
-    from tqdm.auto import tqdm
-
-    assert state.origin is not None
-    check_count("replicates", replicates, least=2)
-    if state.code != CONVERGED:
-        raise ValueError(
-            f"This fit failed ({STATUSES[state.code]}), so it has no bootstrap. Mend the fit first."
-        )
-    if replicates * (size := max(state.linear.factor.shape)) > _MOST_VALUES:
-        raise ValueError(
-            f"{replicates:,} replicates of {size:,} values would take over 4 GiB. "
-            f"Ask for at most {_MOST_VALUES // size:,}."
-        )
-    sampling, bandwidth = _units(state.origin, cluster), state.linear.meat.bandwidth
+def read_plan(
+    state: State, replicates: int | None, scheme: Any, cluster: Any, strata: Any, key: Array
+) -> tuple[Plan, tuple[Map, ...]]:
+    """Also gives the maps from the plan's values to the state's."""
+    origin = state.origin
+    assert origin is not None
+    if draws_data(scheme, cluster, strata):
+        if callable(scheme):
+            return Regenerating.custom(origin, key, scheme), state.maps
+        return Regenerating.parametric(origin, key), state.maps
     if scheme is None:
+        bandwidth = state.linear.meat.bandwidth
         scheme = "pairs" if bandwidth is None or cluster is not None else Blocks(int(np.ceil(bandwidth)))
-    pairs = Pairs.of(sampling, seed, _block_length(scheme, sampling))
+    units = read_units(origin.sampling, origin.inputs.table, cluster, strata)
+    chosen, barred = read_scheme(scheme, units, key, replicates), state.linear.barred
+    if (
+        isinstance(chosen, Wild | Jackknife)
+        and not is_traced(barred)
+        and barred.any()
+        and state.code == CONVERGED
+    ):
+        raise ValueError(
+            f"scheme={scheme!r} needs a smooth estimate, but {quoted(state.layout.names, barred)} is on a "
+            'bound or at a kink. Use scheme="pairs".'
+        )
+    return (
+        (Perturbing(origin, chosen, state.linear), ())
+        if isinstance(chosen, Wild)
+        else (Reweighting(origin, chosen), state.maps)
+    )
 
-    shape = "{l_bar}{bar}| [{elapsed}<{remaining}]"
-    with tqdm(
-        total=replicates, desc="Bootstrap", delay=2, leave=False, disable=not progress, bar_format=shape
-    ) as bar:
-        refits = state.origin.replicates(Run(pairs, replicates, bar.update))
-    return refits._replace(flat=through(state.maps, refits.flat)), pairs, sampling
+
+def draws_data(scheme: Any, cluster: Any, strata: Any) -> bool:
+    if scheme is Blocks:
+        raise TypeError("Give the blocks a length, as in scheme=jx.Blocks(10).")
+    if not (callable(scheme) or (isinstance(scheme, str) and scheme == "parametric")):
+        return False
+    if cluster is not None or strata is not None:
+        raise ValueError(
+            "This scheme draws new data, so it has no units for cluster= or strata= to choose. Drop them."
+        )
+    return True
 
 
-def _block_length(scheme: Any, sampling: Sampling) -> int:
+def read_count(replicates: int | None, scheme: Scheme | None) -> int:
+    if replicates is not None:
+        check_count("replicates", replicates, least=2)
+    return scheme.count if isinstance(scheme, Jackknife) else replicates or _REPLICATES
+
+
+def read_scheme(scheme: Any, units: Units, key: Array, replicates: int | None) -> Scheme:
     if not isinstance(scheme, Blocks):
-        check_choice("scheme", scheme, ["pairs"])
-        return 1
-    if sampling.clusters or sampling.strata is not None or sampling.repeats_rows:
+        check_choice("scheme", scheme, [*_BY_NAME, "jackknife", "parametric"])
+        if scheme != "jackknife":
+            return _BY_NAME[scheme](units, key)
+        return Jackknife.of(units, key, units.count if replicates is None else read_count(replicates, None))
+    if units.share_bins:
         raise ValueError(
-            'jx.Blocks needs one series, with no clusters, parts or freq_weights=. Use scheme="pairs".'
+            'jx.Blocks needs one row for each time, so freq_weights= cannot apply. Use scheme="pairs".'
         )
-    if 2 * scheme.length > sampling.nobs:
+    if 2 * scheme.length > (shortest := np.min(units.spans()[1])):
         raise ValueError(
-            f"Blocks of {scheme.length} are over half of the {sampling.nobs:g} rows. Pass a shorter "
-            "jx.Blocks."
+            f"Blocks of {scheme.length} are over half of a series of {shortest} {units.noun}. Pass a "
+            "shorter jx.Blocks."
         )
-    return scheme.length
+    return Runs(units, key, scheme.length)
 
 
-def _units(origin: Origin, cluster: Any) -> Sampling:
-    sampling = origin.sampling
+def read_units(sampling: Sampling, table: Table | None, cluster: Any, strata: Any = None) -> Units:
+    sampling = resampled(sampling, table, cluster)
+    layers = None if strata is None else sampling.clustered_by(table, [strata], "strata=").clusters[0]
+    if is_traced(layers):
+        raise TypeError("Resampling needs concrete strata. Close over them.")
+    return Units.of(sampling, layers)
+
+
+def resampled(sampling: Sampling, table: Table | None, cluster: Any) -> Sampling:
+    """With the clusters to resample, which by default are its own."""
     if cluster is not None:
         sampling = sampling.clustered_by(
-            origin.inputs.table, cluster.columns if isinstance(cluster, Cluster) else [cluster]
+            table, cluster.columns if isinstance(cluster, Cluster) else [cluster]
         )
     if len(sampling.clusters) > 1:
         raise ValueError(
-            f"The fit is clustered by {listing([c.name for c in sampling.clusters])}, but the pairs "
-            "bootstrap resamples one grouping. Choose it with cluster=."
+            f"The fit is clustered by {listing([c.name for c in sampling.clusters])}, but resampling takes "
+            "one grouping. Choose it with cluster=."
         )
+    if is_traced(sampling.weights, sampling.clusters):
+        raise TypeError("Resampling needs concrete weights and clusters. Close over them.")
     if sampling.clusters and sampling.clusters[0].count(sampling.weights) < 2:
         raise ValueError(
             "There is only one cluster, so every replicate would be the same. Cluster by a finer column."
+        )
+    if sampling.nobs < 2:
+        raise ValueError(
+            "There is only one observation, so every replicate would be the same. Resample more data."
         )
     sampling.require_variation()
     return sampling

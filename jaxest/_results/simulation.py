@@ -1,5 +1,6 @@
 """Data whose response is drawn from a fit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,30 +9,44 @@ from jaxest._arrays import Array, is_traced, namespace
 from jaxest._inference.covariances import NO_LAW
 from jaxest._inference.evidence import simulated_row
 from jaxest._inputs.columns import Column
-from jaxest._resampling.schemes import key_data
-from jaxest._results.prediction import fitted_table
+from jaxest._inputs.table import Table
+from jaxest._resampling.seeds import read_seed
 from jaxest._sources.optimum import Optimum
-from jaxest._sources.origin import Origin
+from jaxest._sources.origin import Origin, Source
 
 
 def simulate(origin: Origin, source: Optimum, seed: Any) -> Any:
-    sampling, table = origin.sampling, fitted_table(origin.inputs, ".simulate()")
-    if source.law is None or not source.problem.per_row:
-        raise ValueError(f".simulate() {NO_LAW}")
+    table = origin.inputs.columns(".simulate()")
+    return table.as_data(origin.inputs.response, responses(origin, source, ".simulate()")(read_seed(seed)))
+
+
+def responses(origin: Origin, source: Source, action: str) -> Callable[[Array], Array]:
+    """From a key's words to a response for each row supplied, of the kind that the user's column holds."""
+    sampling, table = origin.sampling, origin.inputs.columns(action)
+    if not isinstance(source, Optimum) or source.law is None or not source.problem.per_row:
+        raise ValueError(f"{action} {NO_LAW}")
     if sampling.repeats_rows:
         raise ValueError(
-            ".simulate() draws one response a row, but under freq_weights= a row stands for several. "
+            f"{action} draws one response a row, but under freq_weights= a row stands for several. "
             "Repeat the rows, and fit without the weights."
         )
     evidence = source.evidence_at(source.solution.x, np.zeros((len(source.solution.x), 0)), sampling)
-    blocks = [values for _, values in evidence.on_all_rows(simulated_row, 1, key_data(seed))]
-    xp, column = namespace(blocks, sampling), table.raw[origin.inputs.response]
-    drawn = xp.where((sampling.weights > 0), xp.concatenate(blocks).T, np.nan).T
-    if sampling.kept is not None:  # a dropped row has no draw
-        drawn = xp.concatenate([drawn, np.nan * drawn[:1]])[_places(sampling.kept, sampling.supplied)]
-    return table.as_data(
-        column.name, drawn if is_traced(drawn) else _like(column, drawn, table.coding.levels.get(column.name))
-    )
+    column = table.raw[origin.inputs.response]
+
+    def draw(key: Array) -> Array:
+        blocks = [values for _, values in evidence.on_all_rows(simulated_row, 1, key)]
+        xp = namespace(blocks, sampling)
+        drawn = xp.where((sampling.weights > 0), xp.concatenate(blocks).T, np.nan).T
+        if sampling.kept is not None:  # a dropped row has no draw
+            drawn = xp.concatenate([drawn, np.nan * drawn[:1]])[_places(sampling.kept, sampling.supplied)]
+        return drawn if is_traced(drawn) else _like(column, drawn, table.coding.levels.get(column.name))
+
+    return draw
+
+
+def with_responses(origin: Origin, drawn: Array) -> list[Table]:
+    name, (table,) = origin.inputs.response, origin.recipe("The parametric bootstrap").tables
+    return [table.with_columns({name: Column(name, drawn)})]
 
 
 def _places(kept: Array, n: int) -> Array:

@@ -1,14 +1,16 @@
 """All that an estimate holds."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, is_traced, to_host
+from jaxest._arrays import Array, is_traced, namespace, to_host
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.wald import Ranges
 from jaxest._inputs.layout import Layout
+from jaxest._inputs.table import Table
 from jaxest._inputs.wording import check_choice
 from jaxest._modelling.functions import Map, along_columns
 from jaxest._solving.verdict import CONVERGED
@@ -79,6 +81,21 @@ class State:
             if self.origin is None
             else dataclasses.replace(self, linear=self.origin.checked(linear, self.layout))
         )
+
+    @property
+    def replicate(self) -> Array:
+        """The values, of which some are not finite if the estimate failed."""
+        flat = self.linear.flat
+        xp = namespace(flat, self.code)
+        return xp.where((self.code != CONVERGED) & xp.isfinite(flat).all(), np.nan, flat)
+
+    def remade(self, tables: Sequence[Table], action: str) -> "State":
+        """The same estimate from other data."""
+        assert self.origin is not None
+        base = self.origin.recipe(action).remake(self.origin, tables)
+        for fn in self.maps:
+            base = base.mapped(fn, self.layout, None, "")
+        return dataclasses.replace(self, linear=base.linear, origin=base.origin, maps=base.maps)
 
     def under(self, origin: Origin) -> "State":
         return dataclasses.replace(

@@ -26,8 +26,17 @@ class Test(Result):
 
     __test__ = False  # not a test case, whatever pytest makes of the name
 
-    def __init__(self, values: Outcome, name: str, hypothesis: str, notes: tuple[str, ...] = ()) -> None:
-        self._values, self._words = values, (name, hypothesis, notes)
+    def __init__(
+        self,
+        values: Outcome,
+        name: str,
+        hypothesis: str,
+        notes: tuple[str, ...] = (),
+        drawn: str = "",
+        replicates: Array = None,
+    ) -> None:
+        """A bootstrap test has `replicates`, which `drawn` describes."""
+        self._values, self._words, self._replicates = values, (name, hypothesis, notes, drawn), replicates
 
     @property
     def statistic(self) -> Array:
@@ -45,28 +54,38 @@ class Test(Result):
     def denominator_df(self) -> Array:
         return plain(self._values[3])
 
+    @property
+    def p_value_mcse(self) -> Array:
+        """The Monte Carlo standard error of a bootstrap test's p-value. It is 0 for other tests."""
+        count = np.inf if self._replicates is None else self._replicates.shape[-1]
+        return (self.p_value * (1 - self.p_value) / count) ** 0.5
+
     def summary(self) -> "pd.DataFrame":
         """One row in the shape of every result's table, with the statistic and the p-value filled."""
         self._require_single(".summary()")
         return summary_frame(self._words[:1], {"statistic": [self.statistic], "p_value": [self.p_value]})
 
     def plot(self, *, ax: Any = None) -> Any:
-        """Draws the statistic on its chi-square or F density, and returns Matplotlib's axes."""
+        """Draws the statistic on its reference distribution, and returns Matplotlib's axes."""
         from scipy import stats
 
         self._require_single(".plot()")
+        caption = f"{self._words[0]} statistic (p-value {report.p_value(self.p_value)})"
+        if self._replicates is not None:
+            return plots.histogram(ax, np.asarray(self._replicates), caption, mark=self.statistic)
         is_f = np.isfinite(self.denominator_df)
         law = stats.f(self.df, self.denominator_df, scale=self.df) if is_f else stats.chi2(self.df)
         x = np.linspace(0, 1.1 * max(law.isf(0.01), self.statistic), 400)[1:]
-        caption = f"{self._words[0]} statistic (p-value {report.p_value(self.p_value)})"
         return plots.curve(ax, x, law.pdf(x), caption, "density", mark=self.statistic)
 
     def _marker(self) -> Any:
         return self._values[0]
 
     def _report(self) -> Report:
-        name, hypothesis, notes = self._words
-        if np.isinf(self.denominator_df):
+        name, hypothesis, notes, drawn = self._words
+        if drawn:
+            reference = f"{drawn}; the p-value's Monte Carlo error is {self.p_value_mcse:.2g}"
+        elif np.isinf(self.denominator_df):
             reference = f"chi-square({self.df})"
         else:
             reference = f"F({self.df}, {self.denominator_df:g}), for the statistic divided by {self.df}"
@@ -79,9 +98,9 @@ class Test(Result):
             f"{name} test that {hypothesis}", [("Reference", reference)], [name], dict(columns), notes
         )
 
-    def tree_flatten(self) -> tuple[Outcome, tuple]:
-        return self._values, self._words
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self._values, self._replicates), self._words
 
     @classmethod
-    def tree_unflatten(cls, words: tuple, values: tuple[Array, ...]) -> "Test":
-        return cls(Outcome(*values), *words)
+    def tree_unflatten(cls, words: tuple[str, str, tuple, str], children: tuple) -> "Test":
+        return cls(children[0], *words, children[1])

@@ -162,7 +162,7 @@ def _culprits(problem: Problem, x: Array, terms: Array) -> list[int]:
     for i, column in enumerate(map(np.array, problem.columns)):
         column[bad] = column[sound.argmax()]
         mended = dataclasses.replace(
-            problem, columns=(*problem.columns[:i], column, *problem.columns[i + 1 :])
+            problem, columns=(*problem.columns[:i], column, *problem.columns[i + 1 :]), stream=None
         )
         if np.isfinite(np.asarray(row_terms(mended, x))[bad]):
             culprits.append(i)

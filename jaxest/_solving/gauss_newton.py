@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxest._arrays import EPS, Array, choose, cond, namespace, norm, to_host, while_loop
-from jaxest._solving.problem import Problem
+from jaxest._arrays import EPS, Array, choose, cond, namespace, norm, while_loop
+from jaxest._solving.problem import Problem, summed
 from jaxest._solving.steps import nudged
 
 _DAMPINGS = np.append(0.0, np.logspace(-16, 0, 129))
@@ -32,7 +32,7 @@ class _Approach(NamedTuple):
 
 
 def normal_equations(problem: Problem, x: Array, basis: Array) -> Array:
-    return to_host(_normal_pass(problem, x, basis))
+    return summed(_normal_pass, problem, x, basis)
 
 
 _normal_pass = jax.jit(lambda problem, x, basis: problem.normal_equations(x, basis))

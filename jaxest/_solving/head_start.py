@@ -10,10 +10,10 @@ import functools
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, norm, to_host
+from jaxest._arrays import Array, norm
 from jaxest._solving.newton import Limits
 from jaxest._solving.nonsmooth import bfgs_update
-from jaxest._solving.problem import Problem
+from jaxest._solving.problem import Problem, summed
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED
 from jaxest._tracing.blocks import WIDE_VECTORS
@@ -45,7 +45,7 @@ def head_start(problem: Problem, start: Array, limits: Limits) -> Array:
 def _quasi_newton(problem: Problem, x: Array, root: Array, limits: Limits) -> Array:
     """BFGS from the inverse Hessian root @ root.T, for as long as whole steps behave."""
     inverse = np.eye(len(x))
-    value, gradient = to_host(_gradient_pass(problem, x))
+    value, gradient = summed(_gradient_pass, problem, x)
     slope = gradient @ root
     # The first step is many standard errors long, whatever the scale of the objective.
     goal = 1e-2 * limits.tol * norm(slope)
@@ -54,7 +54,7 @@ def _quasi_newton(problem: Problem, x: Array, root: Array, limits: Limits) -> Ar
         trial = x + root @ step
         if norm(step) < goal or not ((trial > problem.lower) & (trial < problem.upper)).all():
             break
-        new_value, gradient = to_host(_gradient_pass(problem, trial))
+        new_value, gradient = summed(_gradient_pass, problem, trial)
         change = gradient @ root - slope
         if not (new_value <= value + 1e-12 * abs(value) and step @ change > 0):
             break

@@ -2,15 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxest._arrays import Array, to_host
+from jaxest._arrays import Array, PyTree, is_traced, to_host
+from jaxest._tracing import devices
 from jaxest._tracing.blocks import block_length, sum_blocks
 from jaxest._tracing.capture import Captured
+from jaxest._tracing.streams import Stream
 
 Columns = tuple[Array, ...]
 
@@ -40,6 +44,7 @@ class Problem:
     """A penalty on the flat parameters that imposes a restriction."""
     residual: Captured | None = None
     """If a term is half a square: its root, with the model's arguments."""
+    stream: Stream | None = None
 
     @property
     def may_have_kinks(self) -> bool:
@@ -51,6 +56,12 @@ class Problem:
     @property
     def is_sum_of_squares(self) -> bool:
         return self.residual is not None
+
+    def resident_if_possible(self) -> Self:
+        """For work that makes many passes, and needs a few times the data's size."""
+        if self.stream is None or self.stream.size > devices.memory() // 8:
+            return self
+        return dataclasses.replace(self, columns=jax.device_put(self.columns), stream=None)
 
     def flat(self, x: Array) -> Array:
         return x if self.chart is None else self.chart(x)
@@ -130,6 +141,14 @@ class Problem:
         value, magnitude, gradient, bends, outer = self.over_blocks(block, len(x))
         return value, magnitude, gradient, bends @ basis, outer
 
+    def evaluated(self, x: Array, basis: Array) -> "Evaluation":
+        value, magnitude, gradient, hessian, outer = self.sums(x, basis)
+        if self.extra is not None or self.spring is not None:
+            (added, pull), (_, stiffness) = along(jax.value_and_grad(self.added), x, basis)
+            value, magnitude = value + added, magnitude + abs(added)
+            gradient, hessian = gradient + pull, hessian + stiffness @ basis
+        return Evaluation(value, magnitude, gradient, (hessian + hessian.T) / 2, outer)
+
     def slopes(self, points: Array) -> tuple[Array, Array]:
         """The objective and its gradient at each row of `points`."""
 
@@ -185,25 +204,19 @@ class Evaluation(NamedTuple):
 
 def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:
     """One pass over the data. Differentiating along a whitened basis keeps collinear designs accurate."""
-    packed, k, size = to_host(_packed_pass(problem, x, basis)), len(x), basis.shape[1]
+    packed, k, size = summed(_packed_pass, problem, x, basis), len(x), basis.shape[1]
     return Evaluation(packed[0], packed[1], packed[2 : 2 + k], *packed[2 + k :].reshape(2, size, size))
 
 
 @jax.jit
 def _packed_pass(problem: Problem, x: Array, basis: Array) -> Array:
-    value, magnitude, gradient, hessian, outer = problem.sums(x, basis)
-    if problem.extra is not None or problem.spring is not None:
-        (added, pull), (_, stiffness) = along(jax.value_and_grad(problem.added), x, basis)
-        value, magnitude = value + added, magnitude + abs(added)
-        gradient, hessian = gradient + pull, hessian + stiffness @ basis
     # One array costs one transfer to the host.
-    parts = value, magnitude, gradient, (hessian + hessian.T) / 2, outer
-    return jnp.concatenate([part.ravel() for part in parts])
+    return jnp.concatenate([part.ravel() for part in problem.evaluated(x, basis)])
 
 
 def scores(problem: Problem, x: Array, basis: Array) -> Array:
     """The n by k derivatives of each row's log-likelihood, or of minus its loss, along `basis`."""
-    return to_host(_scores(problem, x, basis))
+    return stacked(_scores, problem, x, basis)
 
 
 @jax.jit
@@ -211,6 +224,41 @@ def _scores(problem: Problem, x: Array, basis: Array) -> Array:
     return problem.scores(x, basis)
 
 
-@jax.jit
 def row_terms(problem: Problem, x: Array) -> Array:
+    return stacked(_row_terms, problem, x)
+
+
+@jax.jit
+def _row_terms(problem: Problem, x: Array) -> Array:
     return problem.terms(x, problem.weights != 0)
+
+
+def summed(fn: Callable, problem: Problem, *arguments: Array) -> PyTree:
+    """A compiled pass whose results add up over the rows."""
+    if problem.stream is None or is_traced(arguments[0]):
+        return to_host(fn(problem, *arguments))
+    parts = (part for part, _ in _over_pieces(fn, problem, problem.stream, arguments))
+    return functools.reduce(functools.partial(jax.tree.map, np.add), parts)
+
+
+def stacked(fn: Callable, problem: Problem, *arguments: Array) -> Array:
+    """A compiled pass with a result for each row."""
+    if problem.stream is None or is_traced(arguments[0]):
+        return to_host(fn(problem, *arguments))
+    return np.concatenate(
+        [part[repeats:] for part, repeats in _over_pieces(fn, problem, problem.stream, arguments)]
+    )
+
+
+def _over_pieces(
+    fn: Callable, problem: Problem, stream: Stream, arguments: tuple
+) -> Iterator[tuple[PyTree, int]]:
+    def results(problem: Problem) -> Iterator[tuple[PyTree, int]]:
+        for columns, weights, repeats in stream.pieces(np.asarray(problem.weights)):
+            yield fn(dataclasses.replace(problem, columns=columns, weights=weights), *arguments), repeats
+            problem = dataclasses.replace(problem, extra=None, spring=None)  # they count once
+
+    # One piece more than there are devices is under way at a time, which bounds the memory.
+    started = results(problem)
+    while batch := list(itertools.islice(started, jax.local_device_count() + 1)):
+        yield from ((to_host(part), repeats) for part, repeats in batch)

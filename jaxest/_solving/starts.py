@@ -6,11 +6,13 @@ import numpy as np
 from jaxest._arrays import Array, map_rows, namespace, transformed
 from jaxest._solving.gauss_newton import approach
 from jaxest._solving.head_start import head_start
+from jaxest._solving.hurried import solve_hurried
 from jaxest._solving.implicit import solve_traced
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED, Solution
+from jaxest._tracing.replicate import listening
 
 
 def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
@@ -18,6 +20,10 @@ def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
     traced = transformed()
 
     def from_start(start: Array) -> Solution:
+        if (replicate := listening()) and replicate.is_hurried:
+            found = solve_hurried(problem, start, limits)
+            replicate.needs_solver |= found.status != CONVERGED
+            return found
         if traced:
             return solve_traced(problem, start, limits)
         closer = approach(problem, start) if problem.is_sum_of_squares else head_start(problem, start, limits)

@@ -1,5 +1,7 @@
 """Judges where the search ended: the status, and which directions the data determine."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,6 +38,19 @@ class Solution(NamedTuple):
     value: Array
     status: Array
     steps: Array
+
+    @property
+    def replicate(self) -> Array:
+        """`flat`, but infinite where a parameter runs off one way, and NaN where it is undetermined."""
+        xp, failed = namespace(self), (self.status != CONVERGED) & self.undetermined
+        return xp.where(failed, xp.where(self.signs != 0, self.signs * np.inf, np.nan), self.flat)
+
+
+def first_failure(statuses: Sequence[Array]) -> Array:
+    xp = namespace(statuses)
+    return functools.reduce(
+        lambda first, later: xp.where(first != CONVERGED, first, later), statuses, np.int64(CONVERGED)
+    )
 
 
 def judge(problem: Problem, search: Search, at_kink: Array, limits: Limits) -> Solution:

@@ -4,14 +4,19 @@ import dataclasses
 from collections.abc import Collection
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxest._arrays import Array, namespace, norm, to_host
 from jaxest._inference.evidence import Evidence, JointEvidence
 from jaxest._inputs.sampling import Placement, Sampling
 from jaxest._modelling.rows import Means
-from jaxest._resampling.refits import Refits, mapped_refits
-from jaxest._sources.origin import Origin, Run
+from jaxest._resampling.refits import Refits, mapped
+from jaxest._resampling.runs import Replicator
+from jaxest._resampling.schemes import Scheme
+from jaxest._solving.problem import along
+from jaxest._sources.origin import Linearised, Origin
 
 
 @jax.tree_util.register_dataclass
@@ -51,9 +56,15 @@ class Averaged:
         evidence.residual_df = fit.residual_df
         return evidence
 
-    def replicates(self, origin: Origin, run: Run) -> Refits:
-        run = run._replace(advance=lambda n, advance=run.advance: advance(n / 2))  # type: ignore[misc]
-        return mapped_refits(_replicate, self.means, self.fit.replicates(run), *run)
+    def replicator(self, origin: Origin, scheme: Scheme) -> Replicator:
+        fit, means = (
+            self.fit.replicator(scheme),
+            mapped(Partial(_replicate, self.means), scheme, 8 * len(self.scale)),
+        )
+        return fit._replace(make=lambda numbers: means.make(numbers, fit.make(numbers)))
+
+    def lineariser(self, origin: Origin) -> Partial:
+        return Partial(_linearised, self.fit.lineariser(), self.means)
 
 
 class _MeanEvidence(Evidence):
@@ -74,4 +85,14 @@ _shares = jax.jit(Means.shares)
 
 
 def _replicate(means: Means, weights: Array, refit: Refits) -> Refits:
-    return refit._replace(flat=dataclasses.replace(means, weights=weights)(refit.flat))
+    return Refits(dataclasses.replace(means, weights=weights)(refit.flat), refit.status, refit)
+
+
+def _linearised(fit: Partial, means: Means, weights: Array, refit: Refits) -> Linearised:
+    (scores, factor), means, flat = (
+        fit(weights, refit.inner),
+        dataclasses.replace(means, weights=weights),
+        refit.inner.flat,
+    )
+    through_fit = along(means, flat, factor)[1].T
+    return jnp.hstack([scores, means.deviations(flat)]), jnp.hstack([through_fit, jnp.eye(len(through_fit))])

@@ -7,22 +7,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxest._arrays import Array, namespace, to_host
+from jaxest._arrays import Array, namespace, to_host, transformed
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.reference import wald_tail
 from jaxest._inference.wald import Outcome
 from jaxest._inference.weighting import Weigher, in_steps
 from jaxest._inputs.sampling import Sampling
-from jaxest._resampling.refits import Refits, as_replicate, mapped_refits
-from jaxest._resampling.schemes import draw_weights
+from jaxest._resampling.refits import Refits, mapped, one_by_one
+from jaxest._resampling.runs import Replicator
+from jaxest._resampling.schemes import Scheme
 from jaxest._solving.gauss_newton import descend, normal_equations
 from jaxest._solving.moments import MomentProblem, row_moments
 from jaxest._solving.newton import Limits
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution
-from jaxest._sources.optimum import ACCURACY, Optimum
-from jaxest._sources.origin import Origin, Run
+from jaxest._sources.optimum import Optimum, linearised_refit
+from jaxest._sources.origin import Origin
+from jaxest._tracing.replicate import listening
 
 _TITLES = {1: "One-step", 2: "Two-step", "iterate": "Iterated", "cue": "Continuously updated"}
 
@@ -82,19 +85,43 @@ class Moments(Optimum):
         products = normal_equations(self._final, x, basis)
         return products[0, 1:], products[1:, 1:], products[1:, 1:]
 
-    def replicates(self, origin: Origin, run: Run) -> Refits:
-        """Every step is taken again, on moments that are zero at the estimate (Hall and Horowitz, 1996)."""
-        problem, plan, weights = self.problem, self.plan, origin.sampling.weights
-        centre = weights @ to_host(row_moments(problem, self.solution.x)) / weights.sum() * (self.surplus > 0)
-        problem = dataclasses.replace(problem, whitener=plan.first_whitener, whitener_of=None, centre=centre)
-        unit, finest = self.error_scales(origin)
-        start, limits = self.inner_start(origin.inputs.parameters), self.refit_limits(finest)
-        goal = ACCURACY / 100 * finest * unit**0.5
-        flat, status = mapped_refits(_quick_refit, (problem, plan, start, goal, self.root), None, *run)
-        for i in np.flatnonzero(status != CONVERGED):
-            drawn = problem.reweighted(np.asarray(draw_weights(run.scheme, np.array([i])), float)[0])
-            flat[i], status[i] = as_replicate(_full_refit(drawn, plan, start, limits))
-        return Refits(flat, status)
+    def _recentred(self, origin: Origin) -> MomentProblem:
+        """With moments that are zero at the estimate (Hall and Horowitz, 1996)."""
+        weights = origin.sampling.weights
+        centre = (
+            weights @ to_host(row_moments(self.problem, self.solution.x)) / weights.sum() * (self.surplus > 0)
+        )
+        return dataclasses.replace(self._final, centre=centre)
+
+    def replicator(self, origin: Origin, scheme: Scheme) -> Replicator:
+        """Every step is taken again."""
+        plan, problem = (
+            self.plan,
+            dataclasses.replace(self._recentred(origin), whitener=self.plan.first_whitener),
+        )
+        (unit, finest), start = self.error_scales(origin), self.inner_start(origin.inputs.parameters)
+        goal = max(scheme.accuracy / 100, 1e-9) * finest * unit**0.5
+        quick = mapped(
+            Partial(_quick_refit, problem, plan, start, goal, self.root), scheme, 8 * problem.whitener.size
+        )
+        full = Partial(_full_refit, problem, plan, start, self.refit_limits(scheme.accuracy * finest))
+
+        def make(numbers: Array) -> Refits:
+            if transformed() and not listening():
+                return mapped(full, scheme).make(numbers)
+            flat, status, _ = quick.make(numbers)
+            if transformed():
+                listening().needs_python |= (status != CONVERGED).any()  # type: ignore[union-attr]
+            elif (rest := np.flatnonzero(status != CONVERGED)).size:
+                flat[rest], status[rest], _ = one_by_one(full, scheme, numbers[rest])
+            return Refits(flat, status)
+
+        return Replicator(make, quick.size)
+
+    def lineariser(self, origin: Origin) -> Partial:
+        """With the weight matrix of the fit itself."""
+        problem = dataclasses.replace(self._recentred(origin), chart=None)
+        return Partial(linearised_refit, problem, self.solution.jacobian @ self.root)
 
 
 class _MomentEvidence(ModelEvidence):
@@ -108,9 +135,9 @@ class _Arrival(NamedTuple):
     bread: Array
 
 
-def _quick_refit(shared: tuple[MomentProblem, Plan, Array, Array, Array], weights: Array, _: None) -> Refits:
-    problem, plan, start, goal, root = shared
-
+def _quick_refit(
+    problem: MomentProblem, plan: Plan, start: Array, goal: Array, root: Array, weights: Array
+) -> Refits:
     def arrive(problem: MomentProblem, start: Array, goal: Array = goal) -> _Arrival:
         found = descend(problem, start, goal, most_steps=50)
         return _Arrival(
@@ -129,12 +156,15 @@ def _quick_refit(shared: tuple[MomentProblem, Plan, Array, Array, Array], weight
     return Refits(problem.flat(found.x), jnp.where(is_firm, found.status, STALLED))
 
 
-def _full_refit(problem: MomentProblem, plan: Plan, start: Array, limits: Limits) -> Solution:
+def _full_refit(problem: MomentProblem, plan: Plan, start: Array, limits: Limits, weights: Array) -> Refits:
     def settle(problem: MomentProblem, start: Array) -> Solution:
         return solve(problem, start, limits)
 
-    found = in_steps(problem, settle(problem, start), plan.weigher, plan.steps, settle, limits.tol)[1]
-    return as_root(problem, found)
+    problem = problem.reweighted(weights)
+    found = in_steps(
+        problem, settle(problem, start), plan.weigher, plan.steps, settle, limits.tol, differentiable=False
+    )[1]
+    return Refits.of(as_root(problem, found))
 
 
 def as_root(problem: MomentProblem, found: Solution) -> Solution:

@@ -1,13 +1,16 @@
 """The optimum of a log-likelihood or a loss."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxest._arrays import Array, cond, is_traced, namespace, to_host
+from jaxest._arrays import Array, cond, is_traced, namespace, to_host, transformed
 from jaxest._inference.covariances import Meat, Sandwich
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
@@ -15,14 +18,14 @@ from jaxest._inference.linearisation import Linearisation
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
 from jaxest._resampling.fast_refits import FastRefits
-from jaxest._resampling.refits import Refits, fast_refits, full_refits
+from jaxest._resampling.refits import Refits, full_refits, traced_refits
+from jaxest._resampling.runs import Replicator
+from jaxest._resampling.schemes import Scheme
 from jaxest._solving.newton import MAX_STEPS, Limits
 from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.verdict import CONVERGED, Solution
-from jaxest._sources.origin import Origin, Run
-
-ACCURACY = 1e-4
-"""Of a replicate, in standard errors."""
+from jaxest._sources.origin import Linearised, Origin
+from jaxest._tracing.devices import replicated
 
 
 class Criteria(NamedTuple):
@@ -128,30 +131,51 @@ class Optimum:
             solution.at_bound, parameters.coordinates(parameters.flat), solution.near
         )
 
-    def replicates(self, origin: Origin, run: Run) -> Refits:
+    def replicator(self, origin: Origin, scheme: Scheme) -> Replicator:
         """Plain Newton steps settle most replicates of a regular optimum. The full solver takes the rest."""
         problem, solution, parameters = self.problem, self.solution, origin.inputs.parameters
-        factor, start = solution.jacobian @ solution.root, self.inner_start(parameters)
-        unit, finest = self.error_scales(origin)
-        flat, status = np.zeros((run.total, len(factor))), np.full(run.total, CONVERGED)
-        rest: Array = np.arange(run.total)
-        starts: Array = np.broadcast_to(start, (run.total, len(start)))
-        if parameters is not None and unit > 0 and not (solution.at_bound | solution.at_kink).any():
-            refit = FastRefits.of(
-                problem, solution.flat, factor, unit, ACCURACY / 2 * finest, run.scheme.dtype
+        start = self.inner_start(parameters)
+        if transformed():
+            return Replicator(
+                functools.partial(traced_refits, problem, self.refit_limits(scheme.accuracy), start, scheme),
+                1,
             )
-            flat, done = fast_refits(refit, *run)
-            inside = parameters.contains(flat)
-            run.advance(-int((done & ~inside).sum()))
-            rest = np.flatnonzero(~(done & inside))
-            starts = np.where(inside[rest, None], parameters.coordinates(flat[rest]), start)
-        if rest.size:
-            limits = self.refit_limits(finest)
-            flat[rest], status[rest] = full_refits(problem, limits, run.scheme, rest, starts, run.advance)
-        return Refits(flat, status)
+        problem, (unit, finest) = problem.resident_if_possible(), self.error_scales(origin)
+        solved = full_refits(problem, self.refit_limits(scheme.accuracy * finest), scheme)
+        if (
+            parameters is None
+            or problem.stream
+            or not unit > 0
+            or (solution.at_bound | solution.at_kink).any()
+        ):
+            size = 1 if problem.stream else 256
+            return Replicator(lambda numbers: solved(numbers, np.tile(start, (len(numbers), 1))), size)
+        factor, tolerance = solution.jacobian @ solution.root, scheme.accuracy / 2 * finest
+        fast, placed = (
+            FastRefits.of(problem, solution.flat, factor, unit, tolerance, scheme.dtype),
+            replicated(scheme),
+        )
 
-    def refit_limits(self, finest: float) -> Limits:
-        return Limits(np.float64(1e-2 * ACCURACY * finest), np.maximum(self.limits.max_steps, MAX_STEPS))
+        def make(numbers: Array) -> Refits:
+            flat, done = fast(placed, numbers)
+            inside, status = parameters.contains(flat), np.full(len(numbers), CONVERGED)
+            if (rest := np.flatnonzero(~(done & inside))).size:
+                starts = np.where(inside[rest, None], parameters.coordinates(flat[rest]), start)
+                flat[rest], status[rest], _ = solved(numbers[rest], starts)
+            return Refits(flat, status)
+
+        return Replicator(make, fast.chunk)
+
+    def lineariser(self, origin: Origin) -> Partial:
+        return Partial(
+            linearised_refit,
+            dataclasses.replace(self.problem, chart=None),
+            self.solution.jacobian @ self.root,
+        )
+
+    def refit_limits(self, accuracy: float) -> Limits:
+        xp = namespace(self.limits, accuracy)
+        return Limits(xp.maximum(1e-2 * accuracy, 1e-9), xp.maximum(self.limits.max_steps, MAX_STEPS))
 
     def error_scales(self, origin: Origin) -> tuple[float, float]:
         """The solver's unit of variance, and the smallest reported standard error on that scale, up to 1."""
@@ -159,9 +183,17 @@ class Optimum:
         covariances = [origin.covariance] if is_likelihood else [origin.covariance, Sandwich("HC0")]
         evidence = origin.evidence()
         meats = [covariance.meat(evidence, origin.sampling).matrix for covariance in covariances]
-        ratios = np.array([((factor @ meat) * factor).sum(1) / (factor**2).sum(1) for meat in meats])
-        unit = 1.0 if is_likelihood else np.nan_to_num(ratios[-1]).mean()
-        return unit, np.clip(np.nan_to_num(ratios / unit, nan=1.0).min(), 1e-4, 1) ** 0.5
+        xp = namespace(factor, meats)
+        ratios = xp.stack([((factor @ meat) * factor).sum(1) / (factor**2).sum(1) for meat in meats])
+        unit = 1.0 if is_likelihood else xp.nan_to_num(ratios[-1]).mean()
+        return unit, xp.clip(xp.nan_to_num(ratios / unit, nan=1.0).min(), 1e-4, 1) ** 0.5
 
 
 _linearisation = jax.jit(Optimum._linearisation, static_argnums=1)
+
+
+def linearised_refit(problem: Problem, factor: Array, weights: Array, refit: Refits) -> Linearised:
+    """The problem is in the flat parameters, which move along the fit's own factor."""
+    problem = problem.reweighted(weights)
+    hessian = problem.evaluated(refit.flat, factor).hessian + jnp.diag((factor == 0).all(0))
+    return problem.scores(refit.flat, factor), jnp.linalg.solve(hessian, factor.T).T

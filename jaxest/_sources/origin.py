@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxest._arrays import Array, is_traced, namespace, transformed
+from jaxest._arrays import Array, PyTree, is_traced, namespace, transformed
 from jaxest._inference.covariances import (
     Covariance,
     Meat,
@@ -26,8 +27,29 @@ from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import listing, quoted
-from jaxest._resampling.refits import Progress, Refits
-from jaxest._resampling.schemes import Pairs
+from jaxest._resampling.runs import Replicator
+from jaxest._resampling.schemes import Scheme
+from jaxest._tracing.streams import Stream
+
+
+class Recipe(NamedTuple):
+    """How to make the origin's values again from other data."""
+
+    tables: tuple[Table, ...]
+    """One for each part."""
+    params: Callable[[], PyTree]
+    """What other data would be drawn at."""
+    remake: Callable[..., Any]
+    """From the origin and the new tables to a `State`."""
+    model: "Origin | None" = None
+    """The fit that `params` belong to, if that is not the origin itself."""
+
+    def read(self, data: Any) -> list[Table]:
+        if len(self.tables) == 1:
+            return [Table(data)]
+        if not isinstance(data, list) or len(data) != len(self.tables):
+            raise ValueError(f"This fit has {len(self.tables)} parts. Pass a list with the data of each.")
+        return [Table(own) for own in data]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -44,8 +66,17 @@ class Inputs:
     group: Any = None
     missing: Any = "raise"
     coding: Coding = dataclasses.field(default_factory=Coding)
-    refit: Callable | None = None
+    recipe: Recipe | None = None
+    streams: tuple[Stream, ...] = ()
+    """Of the columns that were not copied."""
     is_inside: bool = dataclasses.field(default_factory=transformed)
+
+    def columns(self, action: str) -> Table:
+        if self.table is None:
+            raise ValueError(
+                f"A fit to traced data keeps no columns for {action}. Call it inside the transformation."
+            )
+        return self.table
 
     def tree_flatten(self) -> tuple[tuple[()], "Inputs"]:
         return (), self._outside if self.is_inside else self
@@ -57,19 +88,15 @@ class Inputs:
         cluster = () if any(column.traced for column in self.cluster) else self.cluster
         group = None if is_traced(self.group) else self.group
         kept = {"table": table, "parameters": parameters, "cluster": cluster, "group": group}
-        return dataclasses.replace(self, refit=None, is_inside=False, **kept)  # type: ignore[arg-type]
+        return dataclasses.replace(self, recipe=None, is_inside=False, **kept)  # type: ignore[arg-type]
 
     @classmethod
     def tree_unflatten(cls, inputs: "Inputs", _: tuple[()]) -> "Inputs":
         return inputs
 
 
-class Run(NamedTuple):
-    """The replicates that are wanted."""
-
-    scheme: Pairs
-    total: int
-    advance: Progress
+Linearised = tuple[Array, Array]
+"""Scores, and the factor that turns them into influences."""
 
 
 class Source(Protocol):
@@ -86,7 +113,11 @@ class Source(Protocol):
     def evidence(self, sampling: Sampling) -> Evidence:
         """In the coordinates of the factor, so that a unit's influence is its score @ factor.T."""
 
-    def replicates(self, origin: "Origin", run: Run) -> Refits: ...
+    def replicator(self, origin: "Origin", scheme: Scheme) -> Replicator:
+        """Gives `Refits`."""
+
+    def lineariser(self, origin: "Origin") -> Partial:
+        """From a replicate's weights and its `Refits` to `Linearised`."""
 
 
 @jax.tree_util.register_dataclass
@@ -100,8 +131,19 @@ class Origin:
     def evidence(self) -> Evidence:
         return self.source.evidence(self.sampling)
 
-    def replicates(self, run: Run) -> Refits:
-        return self.source.replicates(self, run)
+    def replicator(self, scheme: Scheme) -> Replicator:
+        return self.source.replicator(self, scheme)
+
+    def lineariser(self) -> Partial:
+        return self.source.lineariser(self)
+
+    def recipe(self, action: str) -> Recipe:
+        if self.inputs.recipe is None:
+            raise ValueError(
+                f"{action} needs to make this estimate again. If it came out of a transformation, call that "
+                "inside it."
+            )
+        return self.inputs.recipe
 
     def under(self, cov: Any) -> "Origin":
         covariance, cluster = read_covariance(cov)

@@ -7,14 +7,17 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxest._arrays import Array, norm, to_host
+from jaxest._arrays import Array, namespace, norm, to_host
 from jaxest._inference.evidence import Evidence
 from jaxest._inference.smoothness import contradicted, contradicted_nearby
 from jaxest._inputs.sampling import Sampling
-from jaxest._resampling.refits import Refits, mapped_refits
+from jaxest._resampling.refits import Refits, mapped
+from jaxest._resampling.runs import Replicator
+from jaxest._resampling.schemes import Scheme
 from jaxest._solving.verdict import CONVERGED, NONFINITE
-from jaxest._sources.origin import Origin, Run
+from jaxest._sources.origin import Linearised, Origin
 from jaxest._tracing.capture import Captured
 from jaxest._tracing.jaxprs import evaluate
 
@@ -33,8 +36,11 @@ class Statistic:
     def evidence(self, sampling: Sampling) -> Evidence:
         return Evidence(lambda: self.scores, self.scores.shape[1], len(self.factor), self.factor.T)
 
-    def replicates(self, origin: Origin, run: Run) -> Refits:
-        return mapped_refits(_values, self.fn, None, *run)
+    def replicator(self, origin: Origin, scheme: Scheme) -> Replicator:
+        return mapped(Partial(_values, self.fn), scheme, 64)
+
+    def lineariser(self, origin: Origin) -> Partial:
+        return Partial(_linearised, self.fn)
 
 
 def _evaluated(fn: Captured, weights: Array) -> tuple[Array, tuple[Refits, Array]]:
@@ -46,17 +52,21 @@ def _evaluated(fn: Captured, weights: Array) -> tuple[Array, tuple[Refits, Array
     return flat, (Refits(flat, status), packed[-2] > 0)
 
 
-def _values(fn: Captured, weights: Array, _: None) -> Refits:
+def _values(fn: Captured, weights: Array) -> Refits:
     return _evaluated(fn, weights)[1][0]
 
 
 _derivatives = jax.jit(jax.jacrev(_evaluated, argnums=1, has_aux=True))
 
 
+def _linearised(fn: Captured, weights: Array, refit: Refits) -> Linearised:
+    return derivatives(fn, weights)[0].T, jnp.eye(len(refit.flat))
+
+
 def derivatives(fn: Captured, weights: Array) -> tuple[Array, Refits, Array]:
     """The k by n derivatives in the weights, the values, and whether a fit inside is on a bound."""
     slopes, (found, on_bound) = to_host(_derivatives(fn, weights))
-    return slopes, found, on_bound
+    return namespace(slopes).where(weights > 0, slopes, 0.0), found, on_bound
 
 
 def is_rough(fn: Captured, sampling: Sampling, flat: Array, slopes: Array) -> Array:
@@ -67,7 +77,7 @@ def is_rough(fn: Captured, sampling: Sampling, flat: Array, slopes: Array) -> Ar
 
     def along(direction: Array, t: float) -> tuple[Array, Array]:
         slopes, found, _ = derivatives(fn, weights + t * direction)
-        return found.flat, np.where(weights > 0, slopes, 0.0) @ direction
+        return found.flat, slopes @ direction
 
     paths, typical = (
         [functools.partial(along, direction) for direction in directions],

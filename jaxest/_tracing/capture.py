@@ -21,9 +21,11 @@ from jaxest._tracing.jaxprs import (
     CONTROL_FLOW,
     CUSTOM_DERIVATIVES,
     aval,
+    bind,
     body_of,
     evaluate,
     is_jaxs_own,
+    moved_by,
     run,
     variables,
     walk,
@@ -53,10 +55,7 @@ class Program:
     def may_have_kinks(self) -> bool:
         """Whether the first argument reaches a comparison on its way to the output."""
         jaxpr = self.closed.jaxpr
-        moving = {jaxpr.invars[self.closure_size]}
-        for eqn in jaxpr.eqns:
-            if moving.intersection(variables(eqn.invars)):
-                moving.update(eqn.outvars)
+        moving = moved_by(jaxpr, jaxpr.invars[self.closure_size])
         # What feeds only a `stop_gradient`, such as the shift inside `logsumexp`, bends nothing.
         live = set(variables(jaxpr.outvars))
         for eqn in reversed(jaxpr.eqns):
@@ -122,8 +121,20 @@ def capture_each(closed: ClosedJaxpr, keep: Sequence[bool] | None = None) -> lis
     keep = [True] * len(jaxpr.invars) if keep is None else keep
     settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_setting(eqn, atom)]
     closure = (np.array(settings), *map(_snapshot, closed.consts))
-    key = _Key((fingerprint(jaxpr, settings=True), tuple(keep)), (jaxpr, closure, keep))
+    key = _Key((fingerprint(jaxpr, settings=is_setting), tuple(keep)), (jaxpr, closure, keep))
     return [Captured(program, closure) for program in _programs(key)]
+
+
+def capture_as_it_is(closed: ClosedJaxpr) -> Captured:
+    """With all its outputs and no repairs, so that it computes what the function does when called."""
+    jaxpr = closed.jaxpr
+    settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if _is_any_setting(eqn, atom)]
+    closure = (np.array(settings), *(c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts))
+    key = _Key((fingerprint(jaxpr, settings=_is_any_setting), None), (jaxpr, closure, None))
+    return Captured(_programs(key)[0], closure)
+
+
+_is_any_setting = functools.partial(is_setting, structural=frozenset())
 
 
 def _snapshot(const: Any) -> Array:
@@ -142,21 +153,26 @@ class _Key:
 def _programs(key: _Key) -> list[Program]:
     # The cache must not keep the first trace: it would pin the user's arrays in their float64 form.
     (jaxpr, closure, keep), key.source = key.source, None
+    is_raw = keep is None
+    keep = [True] * len(jaxpr.invars) if is_raw else keep
+    is_taken_out, finish = (_is_any_setting, bind) if is_raw else (is_setting, repair)
     arguments = [var for var, kept in zip(jaxpr.invars, keep) if kept]
     unused = [var for var, kept in zip(jaxpr.invars, keep) if not kept]
 
-    def rewritten(output: Any, settings: Array, *inputs: Array) -> list[Array]:
+    def rewritten(outputs: list[Any], settings: Array, *inputs: Array) -> list[Array]:
         positions = iter(range(len(settings)))
 
         def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
             pairs = zip(eqn.invars, values)
-            return repair(eqn, [settings[next(positions)] if is_setting(eqn, a) else v for a, v in pairs])
+            return finish(eqn, [settings[next(positions)] if is_taken_out(eqn, a) else v for a, v in pairs])
 
         known = dict(zip([*jaxpr.constvars, *arguments], inputs, strict=True))
         known.update((var, jnp.zeros(var.aval.shape, var.aval.dtype)) for var in unused)
-        return run(jaxpr.eqns, known, [output], rule)
+        return run(jaxpr.eqns, known, outputs, rule)
 
     inputs = [*closure, *(var.aval for var in arguments)]
     shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
-    traces = [jax.make_jaxpr(functools.partial(rewritten, output))(*shapes) for output in jaxpr.outvars]
+    if is_raw:
+        return [Program(jax.make_jaxpr(functools.partial(rewritten, jaxpr.outvars))(*shapes), len(closure))]
+    traces = [jax.make_jaxpr(functools.partial(rewritten, [output]))(*shapes) for output in jaxpr.outvars]
     return [Program(without_index_wraps(trace, len(closure)), len(closure)) for trace in traces]

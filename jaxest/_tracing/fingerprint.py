@@ -1,7 +1,7 @@
 """A hashable summary of a trace, equal for two traces that compute the same thing."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -16,20 +16,20 @@ _STRUCTURAL = frozenset({0.0, 0.5, 1.0, 2.0})
 _nested: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 
-def is_setting(eqn: JaxprEqn, atom: Any) -> bool:
+def is_setting(eqn: JaxprEqn, atom: Any, structural: frozenset[float] = _STRUCTURAL) -> bool:
     """Whether an input is a number that the compiled program takes as an argument."""
     return (
         isinstance(atom, Literal)
         and aval(atom).dtype == np.float64
         and aval(atom).shape == ()
         and bool(np.isfinite(atom.val))
-        and abs(float(atom.val)) not in _STRUCTURAL
+        and abs(float(atom.val)) not in structural
         and not (eqn.primitive.name == "pow" and atom is eqn.invars[1])
     )
 
 
-def fingerprint(jaxpr: Jaxpr, *, settings: bool = False, rules: bool = True) -> Hashable:
-    """The structure of `jaxpr`. With `settings`, the values of its own settings are left out."""
+def fingerprint(jaxpr: Jaxpr, *, settings: Callable | None = None, rules: bool = True) -> Hashable:
+    """The structure of `jaxpr`. The values of its own inputs that `settings` marks are left out."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     position: dict[Any, Hashable] = {var: i for i, var in enumerate(inputs)}
 
@@ -38,7 +38,7 @@ def fingerprint(jaxpr: Jaxpr, *, settings: bool = False, rules: bool = True) -> 
 
     steps = []
     for eqn in jaxpr.eqns:
-        operands = tuple(None if settings and is_setting(eqn, atom) else name(atom) for atom in eqn.invars)
+        operands = tuple(None if settings and settings(eqn, atom) else name(atom) for atom in eqn.invars)
         if eqn.primitive.name in CUSTOM_DERIVATIVES:
             params = _freeze(eqn.params["call_jaxpr"], rules), _derivative_rule(eqn) if rules else None
         else:

@@ -100,6 +100,23 @@ def walk(jaxpr: Any) -> Iterator[JaxprEqn]:
             yield from walk(inner)
 
 
+def every_equation(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """`walk`, into jaxest's own calls too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from every_equation(inner)
+
+
+def moved_by(jaxpr: Any, source: Var) -> set[Var]:
+    """The variables that are computed from `source`."""
+    moving = {source}
+    for eqn in jaxpr.eqns:
+        if moving.intersection(variables(eqn.invars)):
+            moving.update(eqn.outvars)
+    return moving
+
+
 def aval(atom: Any) -> Any:
     """An atom's shape and dtype, which JAX's annotations do not promise."""
     return atom.aval

@@ -13,8 +13,7 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxest as jx
-from jaxest._resampling import fast_refits, inverses, passes, refits, schemes
-from jaxest._tracing import blocks, fast_math
+from jaxest._resampling import passes
 from tests.models import CASES, D1, D2, Case, fitted, simple_logit, unit_normal
 
 ZEROS = {"a": 0.0, "b": 0.0}
@@ -120,18 +119,6 @@ def test_tapped_pass_equals_the_plain_one(name):
     for at, point in ((z, z), (None, 0 * z)):
         for ours, reference in zip(call(tapped, at), call(plain, point)):
             assert_allclose(ours, reference, rtol=1e-8, atol=1e-9)
-
-
-def test_the_plan_for_accelerators_gives_the_same_replicates(monkeypatch):
-    fit = jx.mle(simple_logit, ZEROS, D2)
-    on_cpu = fit.bootstrap(60)
-    for module in (blocks, fast_math, fast_refits, inverses, refits, schemes):
-        monkeypatch.setattr(module, "on_cpu", lambda: False)
-    jax.clear_caches()
-    try:
-        assert_allclose(fit.bootstrap(60).replicates, on_cpu.replicates, atol=1e-4)
-    finally:
-        jax.clear_caches()
 
 
 def test_separated_resamples_are_counted_and_signed():

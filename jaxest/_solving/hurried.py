@@ -1,0 +1,78 @@
+"""Plain Newton steps, for the many small fits of a simulation. They accept only a clearly regular optimum."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxest._arrays import Array, choose, equilibrated, norm
+from jaxest._solving.newton import Limits
+from jaxest._solving.problem import Problem
+from jaxest._solving.steps import generic_vector, nudged
+from jaxest._solving.verdict import CONVERGED, STALLED, Solution, through_chart
+from jaxest._tracing.fast_math import with_fast_math
+
+_MOST_STEPS = 25
+
+
+class _Walk(NamedTuple):
+    trial: Array
+    best: Array
+    value: Array
+    hessian: Array
+    root: Array
+    steps: Array
+    proceed: Array
+    settled: Array
+
+
+@jax.jit
+def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
+    """The status is "stalled" wherever the full solver is needed. The result has no derivative."""
+    k, eye = len(start), jnp.eye(len(start))
+
+    def advance(last: _Walk) -> _Walk:
+        x, found = last.trial, with_fast_math(problem.evaluated)(last.trial, eye)
+        scaled, scale = equilibrated(found.hessian)
+        triangle = lax.linalg.cholesky(scaled, symmetrize_input=False)
+        root = lax.linalg.triangular_solve(triangle, eye, left_side=True, lower=True).T / scale[:, None]
+        slope, spread = found.gradient @ root, (found.outer @ root * root).sum(0)
+        error = 1.0 if problem.is_likelihood else spread.mean() ** 0.5
+
+        inside = ((x > problem.lower) & (x < problem.upper)).all()
+        descended = inside & (found.value <= last.value + 1e-12 * found.magnitude)
+        is_firm = found.is_finite & (triangle.diagonal() > 1e-4).all()
+        is_steady = abs(root.T @ last.hessian @ root - eye).max() < limits.steadiness
+        # Where probabilities saturate, rounding can make the gradient zero and the curvature constant.
+        is_live = (spread > 1e-6 * found.magnitude / problem.total_weight).all()
+        settled = descended & is_firm & is_steady & is_live & (norm(slope) < limits.tol * error)
+
+        # Some library derivatives are wrong at one exact point, so no step lands on one.
+        target = x - root @ (slope + 1e-10 * error * generic_vector(k) * ~settled)
+        ahead = last._replace(trial=target, best=x, value=found.value, hessian=found.hessian, root=root)
+        back = last._replace(trial=(x + last.best) / 2)
+        # A shortened step for a sum of squares could cross a pole, which the full solver guards against.
+        may_go_on = jnp.where(descended, is_firm, (last.steps > 0) & (not problem.is_sum_of_squares))
+        proceed = may_go_on & ~settled & (last.steps + 1 < jnp.minimum(limits.max_steps, _MOST_STEPS))
+        return choose(descended, ahead, back)._replace(steps=last.steps + 1, proceed=proceed, settled=settled)
+
+    x, yes = nudged(problem, start), jnp.array(True)
+    first = _Walk(x, x, jnp.full((), jnp.inf, float), 0 * eye, 0 * eye, jnp.zeros((), int), yes, ~yes)
+    last = lax.while_loop(lambda walk: walk.proceed, advance, first)
+    (flat, jacobian), nowhere = through_chart(problem, last.trial), jnp.zeros(k, bool)
+    return Solution(
+        x=last.trial,
+        near=last.best,
+        root=last.root,
+        at_bound=nowhere,
+        at_kink=nowhere,
+        flat=flat,
+        jacobian=jacobian,
+        void=jnp.zeros((len(flat), k)),
+        undetermined=jnp.full(len(flat), ~last.settled),
+        signs=jnp.zeros(len(flat)),
+        value=last.value,
+        status=jnp.where(last.settled, CONVERGED, STALLED).astype(int),
+        steps=last.steps,
+    )

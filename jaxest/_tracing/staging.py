@@ -1,0 +1,161 @@
+"""Splits a replicate into two programs: one that draws its data, and one that analyses them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxest._arrays import Array, PyTree, is_traced, to_host
+from jaxest._inputs.coding import Design
+from jaxest._inputs.trees import flatten
+from jaxest._tracing.blocks import on_cpu
+from jaxest._tracing.capture import Captured, Program, capture_as_it_is
+from jaxest._tracing.devices import LAPACK, each_wanted
+from jaxest._tracing.fresh import trace
+from jaxest._tracing.jaxprs import (
+    CALLS,
+    CONTROL_FLOW,
+    aval,
+    bind,
+    body_of,
+    evaluate,
+    every_equation,
+    moved_by,
+    needed_for,
+    run,
+    variables,
+)
+
+NUMBER = jax.ShapeDtypeStruct((), np.int64)
+_CALLBACKS = frozenset({"pure_callback", "io_callback"})
+_DRAWN = object()
+
+
+class Unrepeatable(Exception):
+    """A function draws from a generator outside JAX, so one trace cannot stand for every replicate."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """`fn` gives the arrays that differ between replicates.
+
+    The others stay concrete, so they can be labels.
+    """
+
+    fn: Captured
+    rebuild: Callable[..., PyTree]
+
+    @classmethod
+    def of(cls, generate: Callable[[Array], PyTree]) -> "Draws":
+        seen: list[Any] = []
+
+        def traced_leaves(number: Array) -> list[Array]:
+            data = generate(number)
+            structure, items = flatten(dict(data) if isinstance(data, Design) else data)
+            leaves = [_DRAWN if is_traced(leaf) else leaf for _, leaf in items]
+            seen.append((structure, leaves, getattr(data, "matrices", None)))
+            return [leaf for _, leaf in items if is_traced(leaf)]
+
+        first, closed = trace(traced_leaves, NUMBER), trace(traced_leaves, NUMBER)
+        (structure, leaves, matrices), jaxpr = seen[-1], closed.jaxpr
+        if not _are_equal(
+            (capture_as_it_is(first).closure, seen[0][1]), (capture_as_it_is(closed).closure, leaves)
+        ):
+            raise Unrepeatable("The data come from a random generator other than the key.")
+        moving = moved_by(jaxpr, jaxpr.invars[0])
+        drawn = [var for var in variables(jaxpr.outvars) if var in moving]
+        still = [atom for atom in jaxpr.outvars if not any(atom is var for var in drawn)]
+        values = iter(
+            to_host(run(needed_for(jaxpr.eqns, still), dict(zip(jaxpr.constvars, closed.consts)), still))
+        )
+        outputs = iter(
+            [_DRAWN if any(atom is var for var in drawn) else next(values) for atom in jaxpr.outvars]
+        )
+        leaves = [next(outputs) if leaf is _DRAWN else leaf for leaf in leaves]
+
+        def rebuild(*arrays: Array) -> PyTree:
+            own = iter(arrays)
+            data = structure.build(next(own) if leaf is _DRAWN else leaf for leaf in leaves)
+            return data if matrices is None else Design(data, matrices)
+
+        return cls(capture_as_it_is(ClosedJaxpr(jaxpr.replace(outvars=drawn), closed.consts)), rebuild)
+
+    @property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in self.fn.program.closed.out_avals]
+
+
+def _are_equal(first: PyTree, second: PyTree) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        if (
+            a is b
+            or is_traced(a, b)
+            or jax.dtypes.issubdtype(getattr(a, "dtype", float), jax.dtypes.prng_key)
+        ):
+            return True
+        a, b = np.asarray(a), np.asarray(b)
+        return (
+            a.shape == b.shape and (a.astype(str) == b.astype(str)).all()
+            if a.dtype == object
+            else a.tobytes() == b.tobytes()
+        )
+
+    firsts, seconds = jax.tree.leaves(first), jax.tree.leaves(second)
+    return len(firsts) == len(seconds) and all(map(same, firsts, seconds))
+
+
+@functools.lru_cache(maxsize=256)
+def _primitives(program: Program) -> frozenset[str]:
+    return frozenset(eqn.primitive.name for eqn in every_equation(program.closed.jaxpr))
+
+
+@functools.lru_cache(maxsize=256)
+def largest_array(program: Program) -> int:
+    return max(
+        (aval(var).size for eqn in every_equation(program.closed.jaxpr) for var in eqn.outvars), default=1
+    )
+
+
+def on_batch(draw: Captured, analyse: Captured, wanted: Array, numbers: Array) -> Array:
+    """Drawing side by side does once what all the replicates share. Loops go one replicate at a time."""
+
+    def drawn(number: Array) -> list[Array]:
+        return evaluate(draw.program.closed, [*draw.closure, number])
+
+    def analysed(rule: Callable, *inputs: Array) -> Array:
+        return evaluate(analyse.program.closed, [*analyse.closure, *inputs], rule)[0]
+
+    data = lax.map(drawn, numbers) if _primitives(draw.program) & _CALLBACKS else jax.vmap(drawn)(numbers)
+    if (used := _primitives(analyse.program)) & _CALLBACKS:
+        return lax.map(lambda own: analysed(bind, *own), (numbers, *data))
+    if used & (CONTROL_FLOW | LAPACK):
+        return each_wanted(functools.partial(analysed, bind), wanted, numbers, *data)
+    return jax.vmap(functools.partial(analysed, _numpy_sort if on_cpu() and "sort" in used else bind))(
+        numbers, *data
+    )
+
+
+def _numpy_sort(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
+    """NumPy's sort is vectorised, and many times faster on a CPU than XLA's."""
+    if eqn.primitive.name in CALLS:
+        return evaluate(body_of(eqn), inputs, _numpy_sort)
+    if eqn.primitive.name != "sort" or len(inputs) > 1 or inputs[0].dtype != np.float64:
+        return bind(eqn, inputs)
+    (values,) = inputs
+    axis = eqn.params["dimension"] - values.ndim
+
+    def sort(_: Any, result: Any, given: Any) -> None:
+        np.copyto(np.asarray(result), np.asarray(given))
+        np.asarray(result).sort(axis)
+
+    return [
+        buffer_callback(sort, jax.ShapeDtypeStruct(values.shape, values.dtype), vmap_method="broadcast_all")(
+            values
+        )
+    ]
