@@ -50,7 +50,9 @@ def run_studies(options):
         )
         require_agreement(
             "study",
-            (abs(own[["estimate", "std_error"]].T - [theirs.params, theirs.bse]) / theirs.bse).max(axis=None),
+            (
+                abs(own[["estimate", "std_error"]].to_numpy().T - [theirs.params, theirs.bse]) / theirs.bse
+            ).max(),
             1e-6,
         )
         row(

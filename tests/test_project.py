@@ -41,10 +41,23 @@ def test_the_readme_shows_the_quickstart_and_its_output():
 
 
 @pytest.mark.parametrize(
-    "page", ["fitting", "inference", "information", "tests", "effects", "moments", "pipelines", "bootstrap"]
+    "page",
+    [
+        "fitting",
+        "inference",
+        "information",
+        "tests",
+        "effects",
+        "moments",
+        "pipelines",
+        "bootstrap",
+        "studies",
+    ],
 )
 def test_the_examples_of_a_page_run(page):
-    assert "std. error" in output_of("\n".join(blocks(ROOT / "docs" / f"{page}.md", "python")))
+    assert ("coverage" if page == "studies" else "std. error") in output_of(
+        "\n".join(blocks(ROOT / "docs" / f"{page}.md", "python"))
+    )
 
 
 @pytest.mark.parametrize("folder", FOLDERS[1:])

@@ -86,12 +86,7 @@ class Reader:
                 return array if rows is None else _Text() if is_traced(rows) else array[rows]
             if self.form == "numpy" and not transformed():
                 return array.copy() if rows is None else array[rows]
-            array = jnp.asarray(array)
-            return (
-                array
-                if rows is None
-                else array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            )
+            return jnp.asarray(array) if rows is None else _gathered(array, rows)
 
         data = self.table.structure.build(map(taken, self._arrays))
         if not self.table.is_flat_mapping:
@@ -100,6 +95,11 @@ class Reader:
             {name: values for name, values in data.items() if not isinstance(values, _Text)},
             self.table.coding.matrices,
         )
+
+
+@jax.jit
+def _gathered(array: Array, rows: Array) -> Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class _Text:

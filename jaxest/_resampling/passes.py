@@ -7,7 +7,6 @@ are matrix products with columns that all replicates share.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxest._inputs.charts import triangle_positions
 from jaxest._solving.problem import Columns, Problem, along
 from jaxest._tracing.blocks import block_length, sum_blocks
 from jaxest._tracing.fast_math import with_fast_math
-from jaxest._tracing.taps import Taps, tap_derivatives, usable_taps
+from jaxest._tracing.taps import Taps, usable_taps
 
 Derivatives = tuple[Array, Array, Array]
 """Values, gradients and Hessians, with the replicates on the last axis."""
@@ -108,7 +107,7 @@ class TappedPass:
             for a, (move, loading) in enumerate(zip(moves, loadings))
         ]
         # What depends on the row alone, or on the replicate alone, is computed once for it.
-        by_row = _row_derivatives(self.problem, self.taps, weights.shape[1])
+        by_row = self.problem.tap_derivatives(self.taps, weights.shape[1])
         derivatives = with_fast_math(jax.vmap(by_row, (0, None)))(values, columns)
         weighted = [jnp.where(weights != 0, weights * derivative, 0.0) for derivative in derivatives]
         pairs = zip(weighted, _bases(loadings))
@@ -152,14 +151,6 @@ def _bases(loadings: list[Array | None]) -> list[Array | None]:
     return [None, *turned, *products]
 
 
-def _row_derivatives(problem: Problem, taps: Taps, n: int) -> Callable[[list[Array], Columns], list[Array]]:
-    def one(values: list[Array], row: Columns) -> list[Array]:
-        sign = -1.0 if problem.is_likelihood else 1.0
-        return tap_derivatives(lambda values: sign * taps.term(problem.model, values, row), values)
-
-    return jax.vmap(one, (taps.axes, 0), axis_size=n)
-
-
 @functools.partial(jax.jit, static_argnames="taps")
 def _linearise_taps(problem: Problem, flat: Array, taps: Taps) -> tuple[list[Array], ...]:
     """The taps at the estimate, their slopes in the parameters, and each row's derivatives in them."""
@@ -170,5 +161,5 @@ def _linearise_taps(problem: Problem, flat: Array, taps: Taps) -> tuple[list[Arr
     n, present = len(problem.weights), problem.weights != 0
     centres, slopes = jax.vmap(one, out_axes=(taps.axes, taps.axes), axis_size=n)(problem.columns)
     slopes = [slope if slope.ndim == 1 else jnp.where(present[:, None], slope, 0.0) for slope in slopes]
-    derivatives = with_fast_math(_row_derivatives(problem, taps, n))(centres, problem.columns)
+    derivatives = with_fast_math(problem.tap_derivatives(taps, n))(centres, problem.columns)
     return centres, slopes, [jnp.where(present, derivative, 0.0) for derivative in derivatives]

@@ -11,9 +11,6 @@ from jaxest._arrays import Array, is_traced, namespace, to_host
 from jaxest._resampling.schemes import Folds, Pairs, Runs, Scheme
 from jaxest._resampling.units import Units, tallied
 
-WHOLE = -1
-"""The number that stands for the data themselves."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Samples:
@@ -28,12 +25,13 @@ class Samples:
         if self.as_weights:
             return scheme.weights_of(number)
         if isinstance(scheme, Pairs):
-            return self._rows(
-                to_host(_drawn(scheme, number))[self._in_data_order if units.strata else slice(None)]
-            )
+            return self._rows(self._in_place(to_host(_drawn(scheme, number))))
         if isinstance(scheme, Folds):
-            size = units.count - units.count // scheme.count if units.count % scheme.count == 0 else None
-            return self._rows(self._kept(np.arange(units.count), scheme.folds != number, size))
+            is_kept, order = self._in_place(scheme.folds) != number, self._in_data_order
+            if not is_traced(is_kept) or units.count % scheme.count:
+                return self._rows(order[np.asarray(is_kept)])
+            size = units.count // scheme.count
+            return self._rows(_without(order, jnp.flatnonzero(~is_kept, size=size)))
         counts = np.asarray(_tally(scheme, number), int)
         return self._rows(self._in_data_order.repeat(counts[self._in_data_order]))
 
@@ -51,27 +49,25 @@ class Samples:
             np.arange(-(-n // size) * size).reshape(size, -1).T % n
         ]
 
-    def without(self, number: Array, places: Array) -> Array:
-        """Replicate `number` of the pairs bootstrap, or the `WHOLE` data, less the units at some places."""
-        n, xp = self.scheme.units.count, namespace(number, places)
-        drawn, is_kept = np.arange(n), tallied(places, n) == 0
-        if isinstance(self.scheme, Pairs):
-            drawn = xp.where(number == WHOLE, drawn, to_host(_drawn(self.scheme, xp.maximum(number, 0))))
-        if self.as_weights:
-            return self.scheme.units.to_rows(tallied(xp.asarray(drawn), n, is_kept * 1.0))
-        return self._rows(self._kept(drawn, is_kept, n - len(places)))
+    def without(self, groups: Array, of_replicates: bool, number: Array) -> Array:
+        """The data themselves less each of the `groups` in turn, and then each replicate likewise."""
+        units, rank = self.scheme.units, np.argsort(self._in_data_order)
+        drawn, places = to_host(
+            _drawn_and_places(
+                self.scheme if of_replicates else None, units.count, np.sort(rank[groups], axis=1), number
+            )
+        )
+        kept = to_host(_without(self._in_place(drawn), places))
+        return units.to_rows(1.0 * tallied(kept, units.count)) if self.as_weights else self._rows(kept)
+
+    def _in_place(self, values: Array) -> Array:
+        return values if self.scheme.units.strata is None else values[self._in_data_order]
 
     @functools.cached_property
     def _in_data_order(self) -> Array:
         """So that each stratum's rows stay where they were."""
         units = self.scheme.units
         return np.arange(units.count) if units.slots is None else np.argsort(units.slots, stable=True)
-
-    def _kept(self, drawn: Array, is_kept: Array, size: int | None) -> Array:
-        order = self._in_data_order
-        if size is None or not is_traced(is_kept):
-            return drawn[order][np.asarray(is_kept)[order]]
-        return jnp.asarray(drawn)[order][jnp.flatnonzero(is_kept[order], size=size)]
 
     def _rows(self, drawn: Array) -> Array:
         """A cluster's rows stand together, in their order."""
@@ -102,3 +98,24 @@ def _drawn(scheme: Pairs, number: Array) -> Array:
 @jax.jit
 def _tally(scheme: Scheme, number: Array) -> Array:
     return scheme.tally(scheme.token(number))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _drawn_and_places(scheme: Pairs | None, n: int, groups: Array, number: Array) -> tuple[Array, Array]:
+    replicate, drawn = number // len(groups) - 1, jnp.arange(n, dtype=jnp.int32)
+    if scheme is not None:
+        drawn = jnp.where(replicate < 0, drawn, _drawn(scheme, abs(replicate)))
+    return drawn, groups[number % len(groups)]
+
+
+@jax.jit
+def _without(values: Array, places: Array) -> Array:
+    """The places are in order."""
+    kept, method = (
+        jnp.arange(len(values) - len(places), dtype=jnp.int32),
+        "compare_all" if len(places) < 32 else "scan",
+    )
+    skipped = jnp.searchsorted(
+        (places - jnp.arange(len(places))).astype(jnp.int32), kept, "right", method=method
+    )
+    return values.at[kept + skipped].get(mode="promise_in_bounds", wrap_negative_indices=False)

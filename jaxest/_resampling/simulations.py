@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,7 +22,7 @@ from jaxest._tracing.capture import Captured, capture_as_it_is
 from jaxest._tracing.devices import Kernel, in_chunks, power_of_two, replicated, room
 from jaxest._tracing.fresh import trace
 from jaxest._tracing.replicate import Replicate, enclosing, inside, listening
-from jaxest._tracing.staging import NUMBER, Draws, largest_array, on_batch
+from jaxest._tracing.staging import NUMBER, Draws, is_light, largest_array, on_batch
 
 _DATA_ERRORS = (ValueError, ArithmeticError, RuntimeError)
 """What one unlucky data set may raise. Anything else is a mistake in the function."""
@@ -50,11 +51,13 @@ class Simulation:
         obstacle: str | None = None,
         hurry: bool = True,
         threads: bool = False,
+        is_ours: bool = False,
         form: Any = None,
     ) -> None:
         """With an `obstacle`, nothing is compiled.
 
-        `threads` are for plain Python, and `form` is the one expected.
+        `threads` are for plain Python, and `form` is the one expected. Unless
+        `generate` `is_ours`, it is checked for draws from outside JAX.
         """
         self._generate, self._analyse, self._key, self._threads = generate, analyse, key, threads
         self.obstacle, self.form, self.first_error = obstacle, form, ""
@@ -64,7 +67,7 @@ class Simulation:
         )
         if obstacle is None:
             try:
-                self._draws = Draws.of(generate)
+                self._draws = Draws.of(generate, is_ours=is_ours)
                 self._first = self._compiled(self._hurry)
             except Exception as error:  # a real mistake is raised again in plain Python
                 if transformed():
@@ -126,8 +129,11 @@ class Simulation:
             return self._packed(replicates[-1], self._draws.rebuild(*arrays))
 
         programs = self._draws.fn, capture_as_it_is(trace(analyse, NUMBER, *self._draws.shapes))
-        most = (4 if replicates[-1].is_long else 256) if on_cpu() else 2**16
-        size = power_of_two(min(most, room() // (16 * max(largest_array(fn.program) for fn in programs))))
+        most = (
+            2**16 if not on_cpu() else 4 if replicates[-1].is_long else 8192 if is_light(*programs) else 256
+        )
+        held = max(largest_array(fn.program) for fn in programs) * (2 if most == 8192 else 16)
+        size = power_of_two(min(most, room() // held))
         return Replicator(
             functools.partial(in_chunks, functools.partial(_simulated, replicated(programs)), size), size
         )
@@ -141,8 +147,7 @@ class Simulation:
             )
         self.form, self._size, self._status_shape = form, len(values), np.shape(status)
         parts = values, status, replicate.needs_solver, replicate.needs_python
-        xp = jnp if transformed() else np
-        return xp.concatenate([xp.ravel(xp.asarray(part, float)) for part in parts])
+        return (_joined if transformed() else np.hstack)(parts)
 
     def _unpacked(self, packed: Array) -> Refits:
         status = packed[:, self._size : -2].reshape(len(packed), *self._status_shape)
@@ -170,6 +175,9 @@ class Simulation:
         raise errors[0]
 
 
+_joined = jax.jit(lambda parts: jnp.hstack(parts, dtype=float))
+
+
 @Kernel
 def _simulated(programs: tuple[Captured, Captured], wanted: Array, numbers: Array) -> Array:
     return on_batch(*programs, wanted, numbers)
@@ -177,6 +185,13 @@ def _simulated(programs: tuple[Captured, Captured], wanted: Array, numbers: Arra
 
 def status_of(values: Array) -> Array:
     """Of plain numbers. A failed fit gives ones that are not finite, and is then the cause."""
-    xp, replicate = namespace(values), enclosing()
-    cause = first_failure([*(replicate.statuses if replicate else []), np.int64(NONFINITE)])
-    return namespace(values, cause).where(xp.isfinite(values).all(), CONVERGED, cause)
+    statuses = replicate.statuses if (replicate := enclosing()) else []
+    return (_traced_status if transformed() else _status)(values, statuses)
+
+
+def _status(values: Array, statuses: list[Array]) -> Array:
+    xp = namespace(values, statuses)
+    return xp.where(xp.isfinite(values).all(), CONVERGED, first_failure([*statuses, np.int64(NONFINITE)]))
+
+
+_traced_status = jax.jit(_status)

@@ -15,7 +15,7 @@ from jaxest._modelling.functions import Map, read_output, through
 from jaxest._resampling.intervals import acceleration
 from jaxest._resampling.refits import Refits
 from jaxest._resampling.runs import Replicator, run
-from jaxest._resampling.samples import WHOLE, Samples
+from jaxest._resampling.samples import Samples
 from jaxest._resampling.schemes import Bayesian, Pairs, Runs, Scheme
 from jaxest._resampling.simulations import Outcome, Simulation, status_of
 from jaxest._results.estimate import Estimate
@@ -87,7 +87,7 @@ class Plain:
         if self.scheme is None or isinstance(self.scheme, Bayesian) or self.scheme.units.copies is not None:
             return np.zeros(len(linear.flat))
         most = _FEWER_GROUPS if self._simulation.obstacle else _MOST_GROUPS
-        (deviations,), _ = self._jackknife(range(WHOLE, 0), most, maps)
+        (deviations,), _ = self._jackknife(0, most, maps)
         return acceleration(-deviations, np.ones(len(deviations)))
 
     def errors(self, linear: Linearisation, maps: Sequence[Map], refits: Refits) -> tuple[Array, Array]:
@@ -97,23 +97,20 @@ class Plain:
                 'units drawn by scheme="pairs" or jx.Blocks. For other schemes, bootstrap the result of '
                 "jx.estimate."
             )
-        deviations, inflation = self._jackknife(range(WHOLE, len(refits.flat)), _MOST_INNER_GROUPS, maps)
+        deviations, inflation = self._jackknife(len(refits.flat), _MOST_INNER_GROUPS, maps)
         errors = (inflation * (deviations**2).mean(1)) ** 0.5
         return errors[0], errors[1:]
 
-    def _jackknife(self, numbers: range, most: int, maps: Sequence[Map]) -> tuple[Array, float]:
-        """Each replicate's centred values without each group, and what makes their variance its own."""
+    def _jackknife(self, replicates: int, most: int, maps: Sequence[Map]) -> tuple[Array, float]:
+        """For the data and the replicates: centred values without each group, and the variance's factor."""
         samples = self.samples
         assert samples is not None
         groups, units = samples.groups(most), samples.scheme.units
         count, size = groups.shape
 
-        def generate(number: Array) -> Array:
-            return samples.without(number // count + WHOLE, namespace(number).asarray(groups)[number % count])
-
-        total = len(numbers) * count
+        generate, total = functools.partial(samples.without, groups, replicates > 0), (1 + replicates) * count
         values = through(maps, run(self._simulated(generate).replicator(total), range(total)).flat)
-        values = values.reshape(len(numbers), count, -1).swapaxes(0, 1)
+        values = values.reshape(1 + replicates, count, -1).swapaxes(0, 1)
         if size == 1 and units.strata is not None and not isinstance(samples.scheme, Runs):
             values = units.centred(values[groups[:, 0].argsort()].reshape(count, -1), units.own).reshape(
                 values.shape
@@ -129,5 +126,11 @@ class Plain:
             return read_values(self.evaluate(data))[1]
 
         return Simulation(
-            generate, analyse, self.key, obstacle=self.obstacle, threads=True, form=self.layout.leaves
+            generate,
+            analyse,
+            self.key,
+            obstacle=self.obstacle,
+            threads=True,
+            is_ours=self.samples is not None,
+            form=self.layout.leaves,
         )

@@ -1,5 +1,7 @@
 """Plain Newton steps, for the many small fits of a simulation. They accept only a clearly regular optimum."""
 
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,10 +10,11 @@ from jax import lax
 
 from jaxest._arrays import Array, choose, equilibrated, norm
 from jaxest._solving.newton import Limits
-from jaxest._solving.problem import Problem
+from jaxest._solving.problem import Evaluation, Problem
 from jaxest._solving.steps import generic_vector, nudged
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution, through_chart
 from jaxest._tracing.fast_math import with_fast_math
+from jaxest._tracing.taps import usable_taps
 
 _MOST_STEPS = 25
 
@@ -20,7 +23,8 @@ class _Walk(NamedTuple):
     trial: Array
     best: Array
     value: Array
-    hessian: Array
+    pivots: Array
+    """Of the Hessian's Cholesky factor."""
     root: Array
     steps: Array
     proceed: Array
@@ -30,27 +34,29 @@ class _Walk(NamedTuple):
 @jax.jit
 def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
     """The status is "stalled" wherever the full solver is needed. The result has no derivative."""
-    k, eye = len(start), jnp.eye(len(start))
+    k, eye, evaluate = len(start), jnp.eye(len(start)), with_fast_math(_evaluator(problem, start))
 
     def advance(last: _Walk) -> _Walk:
-        x, found = last.trial, with_fast_math(problem.evaluated)(last.trial, eye)
+        x, found = last.trial, evaluate(last.trial)
         scaled, scale = equilibrated(found.hessian)
         triangle = lax.linalg.cholesky(scaled, symmetrize_input=False)
         root = lax.linalg.triangular_solve(triangle, eye, left_side=True, lower=True).T / scale[:, None]
-        slope, spread = found.gradient @ root, (found.outer @ root * root).sum(0)
+        slope, spread = found.gradient @ root, found.outer.diagonal() / scale**2
         error = 1.0 if problem.is_likelihood else spread.mean() ** 0.5
 
         inside = ((x > problem.lower) & (x < problem.upper)).all()
         descended = inside & (found.value <= last.value + 1e-12 * found.magnitude)
         is_firm = found.is_finite & (triangle.diagonal() > 1e-4).all()
-        is_steady = abs(root.T @ last.hessian @ root - eye).max() < limits.steadiness
+        is_steady = abs(triangle.diagonal() * scale / last.pivots - 1).max() < limits.steadiness / 2
         # Where probabilities saturate, rounding can make the gradient zero and the curvature constant.
         is_live = (spread > 1e-6 * found.magnitude / problem.total_weight).all()
         settled = descended & is_firm & is_steady & is_live & (norm(slope) < limits.tol * error)
 
         # Some library derivatives are wrong at one exact point, so no step lands on one.
         target = x - root @ (slope + 1e-10 * error * generic_vector(k) * ~settled)
-        ahead = last._replace(trial=target, best=x, value=found.value, hessian=found.hessian, root=root)
+        ahead = last._replace(
+            trial=target, best=x, value=found.value, pivots=triangle.diagonal() * scale, root=root
+        )
         back = last._replace(trial=(x + last.best) / 2)
         # A shortened step for a sum of squares could cross a pole, which the full solver guards against.
         may_go_on = jnp.where(descended, is_firm, (last.steps > 0) & (not problem.is_sum_of_squares))
@@ -58,7 +64,7 @@ def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
         return choose(descended, ahead, back)._replace(steps=last.steps + 1, proceed=proceed, settled=settled)
 
     x, yes = nudged(problem, start), jnp.array(True)
-    first = _Walk(x, x, jnp.full((), jnp.inf, float), 0 * eye, 0 * eye, jnp.zeros((), int), yes, ~yes)
+    first = _Walk(x, x, jnp.full((), jnp.inf, float), jnp.zeros(k), 0 * eye, jnp.zeros((), int), yes, ~yes)
     last = lax.while_loop(lambda walk: walk.proceed, advance, first)
     (flat, jacobian), nowhere = through_chart(problem, last.trial), jnp.zeros(k, bool)
     return Solution(
@@ -76,3 +82,30 @@ def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
         status=jnp.where(last.settled, CONVERGED, STALLED).astype(int),
         steps=last.steps,
     )
+
+
+def _evaluator(problem: Problem, start: Array) -> Callable[[Array], Evaluation]:
+    """With taps, the Hessian is X' D X, and only the diagonal of the scores' outer product is filled."""
+    is_plain = type(problem) is Problem and problem.per_row and problem.chart is None
+    eye, weights, n = jnp.eye(len(start)), problem.weights, len(problem.weights)
+    if not is_plain or (taps := usable_taps(problem.model.program)) is None:
+        return lambda x: problem.evaluated(x, eye)
+    columns, count = problem.counted(problem.columns, weights != 0), len(taps.shared)
+    loadings = jax.vmap(lambda row: taps.slopes(problem.model, start, row), axis_size=n)(columns)
+    turned = [loading.T for loading in loadings]
+
+    def evaluate(x: Array) -> Evaluation:
+        values = jax.vmap(lambda row: taps.values(problem.model, x, row), out_axes=taps.axes, axis_size=n)(
+            columns
+        )
+        terms, *derivatives = problem.tap_derivatives(taps, n)(values, columns)
+        bends = dict(zip(itertools.combinations_with_replacement(range(count), 2), derivatives[count:]))
+        scores: Array = sum(slope * own for slope, own in zip(derivatives, turned))
+        hessian = sum(
+            (sum(bends[min(a, b), max(a, b)] * own for b, own in enumerate(turned)) * weights) @ loading
+            for a, loading in enumerate(loadings)
+        )
+        sums = terms @ weights, abs(terms) @ weights, scores @ weights, hessian, jnp.diag(scores**2 @ weights)
+        return problem.evaluated(x, eye, sums)
+
+    return evaluate

@@ -15,6 +15,7 @@ from jaxest._tracing import devices
 from jaxest._tracing.blocks import block_length, sum_blocks
 from jaxest._tracing.capture import Captured
 from jaxest._tracing.streams import Stream
+from jaxest._tracing.taps import Taps, tap_derivatives
 
 Columns = tuple[Array, ...]
 
@@ -141,8 +142,17 @@ class Problem:
         value, magnitude, gradient, bends, outer = self.over_blocks(block, len(x))
         return value, magnitude, gradient, bends @ basis, outer
 
-    def evaluated(self, x: Array, basis: Array) -> "Evaluation":
-        value, magnitude, gradient, hessian, outer = self.sums(x, basis)
+    def tap_derivatives(self, taps: Taps, n: int) -> Callable[[list[Array], Columns], list[Array]]:
+        """From the taps' values and the columns of n rows, to the terms to minimise and their derivatives."""
+
+        def one(values: list[Array], row: Columns) -> list[Array]:
+            sign = -1.0 if self.is_likelihood else 1.0
+            return tap_derivatives(lambda values: sign * taps.term(self.model, values, row), values)
+
+        return jax.vmap(one, (taps.axes, 0), axis_size=n)
+
+    def evaluated(self, x: Array, basis: Array, sums: tuple[Array, ...] | None = None) -> "Evaluation":
+        value, magnitude, gradient, hessian, outer = self.sums(x, basis) if sums is None else sums
         if self.extra is not None or self.spring is not None:
             (added, pull), (_, stiffness) = along(jax.value_and_grad(self.added), x, basis)
             value, magnitude = value + added, magnitude + abs(added)

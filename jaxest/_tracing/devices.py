@@ -72,6 +72,7 @@ class Kernel:
                 shared, *each
             )
 
+        self._hazards: dict[int, bool] = {}
         self._nested = jax.jit(fn)  # only a top-level jit takes options
         self._on_one, self._on_all = (jax.jit(f, compiler_options=WIDE_VECTORS) for f in (fn, sharded))
 
@@ -80,7 +81,10 @@ class Kernel:
             return self._nested(shared, *each)
         count = jax.local_device_count()
         compiled = self._on_one if count == 1 else self._on_all
-        if not (on_cpu() and _may_deadlock(compiled.trace(shared, *each).jaxpr.jaxpr)):
+        leaves, structure = jax.tree.flatten((shared, each))
+        if (signature := hash((structure, *map(np.shape, leaves)))) not in self._hazards:
+            self._hazards[signature] = on_cpu() and _may_deadlock(compiled.trace(shared, *each).jaxpr.jaxpr)
+        if not self._hazards[signature]:
             return compiled(shared, *each)
         shared, each = to_host((shared, each))
         shares = [jax.tree.map(lambda a, i=i: np.split(a, count)[i], each) for i in range(count)]
@@ -88,7 +92,6 @@ class Kernel:
             return joined([to_host(self._on_one(shared, *own)) for own in shares])
 
 
-@functools.lru_cache(maxsize=256)
 def _may_deadlock(jaxpr: Any) -> bool:
     """Batched LAPACK calls wait on the threads that they run on, so two at once can hang a CPU."""
     calls = (eqn for eqn in every_equation(jaxpr) if eqn.primitive.name in LAPACK)

@@ -2,28 +2,26 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
 from jaxest._arrays import Array, PyTree, is_traced, to_host
 from jaxest._inputs.coding import Design
 from jaxest._inputs.trees import flatten
-from jaxest._tracing.blocks import on_cpu
+from jaxest._tracing.blocks import block_length, on_cpu
 from jaxest._tracing.capture import Captured, Program, capture_as_it_is
-from jaxest._tracing.devices import LAPACK, each_wanted
+from jaxest._tracing.devices import LAPACK, each_wanted, power_of_two
 from jaxest._tracing.fresh import trace
 from jaxest._tracing.jaxprs import (
-    CALLS,
     CONTROL_FLOW,
     aval,
     bind,
-    body_of,
     evaluate,
     every_equation,
     moved_by,
@@ -31,6 +29,7 @@ from jaxest._tracing.jaxprs import (
     run,
     variables,
 )
+from jaxest._tracing.swaps import faster_on_cpu
 
 NUMBER = jax.ShapeDtypeStruct((), np.int64)
 _CALLBACKS = frozenset({"pure_callback", "io_callback"})
@@ -52,7 +51,7 @@ class Draws:
     rebuild: Callable[..., PyTree]
 
     @classmethod
-    def of(cls, generate: Callable[[Array], PyTree]) -> "Draws":
+    def of(cls, generate: Callable[[Array], PyTree], *, is_ours: bool) -> "Draws":
         seen: list[Any] = []
 
         def traced_leaves(number: Array) -> list[Array]:
@@ -62,10 +61,11 @@ class Draws:
             seen.append((structure, leaves, getattr(data, "matrices", None)))
             return [leaf for _, leaf in items if is_traced(leaf)]
 
-        first, closed = trace(traced_leaves, NUMBER), trace(traced_leaves, NUMBER)
+        closed = trace(traced_leaves, NUMBER)
         (structure, leaves, matrices), jaxpr = seen[-1], closed.jaxpr
-        if not _are_equal(
-            (capture_as_it_is(first).closure, seen[0][1]), (capture_as_it_is(closed).closure, leaves)
+        if not is_ours and not _are_equal(
+            (capture_as_it_is(trace(traced_leaves, NUMBER)).closure, seen[-1][1]),
+            (capture_as_it_is(closed).closure, leaves),
         ):
             raise Unrepeatable("The data come from a random generator other than the key.")
         moving = moved_by(jaxpr, jaxpr.invars[0])
@@ -122,40 +122,33 @@ def largest_array(program: Program) -> int:
     )
 
 
+def is_light(*programs: Captured) -> bool:
+    """Whether they have no loops and no library calls, so that a replicate costs about its arrays' size."""
+    return not any(_primitives(fn.program) & (CONTROL_FLOW | LAPACK | _CALLBACKS) for fn in programs)
+
+
 def on_batch(draw: Captured, analyse: Captured, wanted: Array, numbers: Array) -> Array:
+    if not (on_cpu() and is_light(draw, analyse)):
+        return _side_by_side(draw, analyse, wanted, numbers)
+    largest = max(largest_array(fn.program) for fn in (draw, analyse))
+    block = math.gcd(len(numbers), power_of_two(block_length(largest)))
+    wanted, numbers = wanted.reshape(-1, block), numbers.reshape(-1, block)
+    found = each_wanted(functools.partial(_side_by_side, draw, analyse), wanted[:, 0], wanted, numbers)
+    return found.reshape(-1, found.shape[-1])
+
+
+def _side_by_side(draw: Captured, analyse: Captured, wanted: Array, numbers: Array) -> Array:
     """Drawing side by side does once what all the replicates share. Loops go one replicate at a time."""
 
     def drawn(number: Array) -> list[Array]:
-        return evaluate(draw.program.closed, [*draw.closure, number])
+        return evaluate(draw.program.closed, [*draw.closure, number], faster_on_cpu if on_cpu() else bind)
 
     def analysed(rule: Callable, *inputs: Array) -> Array:
         return evaluate(analyse.program.closed, [*analyse.closure, *inputs], rule)[0]
 
     data = lax.map(drawn, numbers) if _primitives(draw.program) & _CALLBACKS else jax.vmap(drawn)(numbers)
-    if (used := _primitives(analyse.program)) & _CALLBACKS:
+    if _primitives(analyse.program) & _CALLBACKS:
         return lax.map(lambda own: analysed(bind, *own), (numbers, *data))
-    if used & (CONTROL_FLOW | LAPACK):
+    if not is_light(analyse):
         return each_wanted(functools.partial(analysed, bind), wanted, numbers, *data)
-    return jax.vmap(functools.partial(analysed, _numpy_sort if on_cpu() and "sort" in used else bind))(
-        numbers, *data
-    )
-
-
-def _numpy_sort(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
-    """NumPy's sort is vectorised, and many times faster on a CPU than XLA's."""
-    if eqn.primitive.name in CALLS:
-        return evaluate(body_of(eqn), inputs, _numpy_sort)
-    if eqn.primitive.name != "sort" or len(inputs) > 1 or inputs[0].dtype != np.float64:
-        return bind(eqn, inputs)
-    (values,) = inputs
-    axis = eqn.params["dimension"] - values.ndim
-
-    def sort(_: Any, result: Any, given: Any) -> None:
-        np.copyto(np.asarray(result), np.asarray(given))
-        np.asarray(result).sort(axis)
-
-    return [
-        buffer_callback(sort, jax.ShapeDtypeStruct(values.shape, values.dtype), vmap_method="broadcast_all")(
-            values
-        )
-    ]
+    return jax.vmap(functools.partial(analysed, faster_on_cpu if on_cpu() else bind))(numbers, *data)
