@@ -14,13 +14,13 @@ from jaxest._inputs.sampling import read_sampling
 from jaxest._inputs.table import Table
 from jaxest._inputs.wording import quoted
 from jaxest._modelling.statistics import Reader, takes_weights
-from jaxest._resampling.samples import Samples
-from jaxest._resampling.schemes import Poisson, Scheme, Wild
+from jaxest._resampling.samples import Samples, require_large_strata
+from jaxest._resampling.schemes import Jackknife, Poisson, Scheme, Wild
 from jaxest._resampling.seeds import key_of, read_seed
 from jaxest._results.bootstrap import Bootstrap
 from jaxest._results.estimate import Estimate
 from jaxest._results.plain_statistics import Plain, read_values
-from jaxest._results.regeneration import bound_scheme
+from jaxest._results.regeneration import bound_scheme, require_columns
 from jaxest._results.resample import draws_data, read_count, read_scheme, read_units
 from jaxest._results.state import State
 from jaxest._tracing.replicate import enclosing
@@ -69,6 +69,7 @@ def bootstrap(
                 'scheme="parametric" needs a model. Bootstrap a fit, or pass a function (key, params, '
                 "data) -> data."
             )
+        require_columns(freq_weights, prob_weights)
         draw = bound_scheme(scheme, layout.tree(flat), [table], native=reader.form == "native")
 
         def evaluate(data: Any) -> PyTree:
@@ -124,7 +125,8 @@ def _read(statistic: Callable, table: Table, options: dict[str, Any], cluster: A
                 'It is not known which columns the statistic reads. Name them: missing={"x": "drop"}.'
             )
         read = set(table.raw)
-    used = [c.gaps for c in table.columns if c.name in read and c.shape[:1] == (rows.supplied,)]
+    _check_lengths(table, read or set(table.raw))
+    used = [c.gaps for c in table.columns if c.name in read and c.shape]
     before, rows = rows, read_sampling(table, used, cluster=cluster, **options)
     if len(rows.weights) != len(before.weights) or rows.weighting != before.weighting:
         found = attempt("numpy") or attempt("jax")
@@ -136,13 +138,29 @@ def _read(statistic: Callable, table: Table, options: dict[str, Any], cluster: A
         )
         found = found if agrees else native
     if found is None:
-        raise errors[-1 if table.is_native else 0]
+        error = errors[-1 if table.is_native else 0]
+        if as_weights:
+            error.add_note(
+                "The statistic takes two arguments, so it was given all the data and then the rows' weights."
+            )
+        raise error
     if not is_traced(found.flat) and not enclosing() and not (finite := np.isfinite(found.flat)).all():
         raise ValueError(
             f"The statistic is not finite on the whole data, in {quoted(found.layout.names, ~finite)}. "
             "Check it on them."
         )
     return found
+
+
+def _check_lengths(table: Table, read: set[Any]) -> None:
+    n = table.count_rows([])
+    for column in table.columns:
+        if column.name in read and column.shape[:1] not in ((), (n,)):
+            raise ValueError(
+                f"The columns differ in length: {table.columns[0].name!r} has {n} rows and {column.name!r} "
+                f"has {column.shape[0]}. For separate samples, join them and pass their labels as strata=. "
+                "Let the statistic close over whatever is not to be resampled."
+            )
 
 
 def _check_scheme(scheme: Scheme, reader: Reader) -> None:
@@ -152,6 +170,8 @@ def _check_scheme(scheme: Scheme, reader: Reader) -> None:
         )
     if reader.as_weights:
         return
+    if isinstance(scheme, Jackknife):
+        require_large_strata(scheme.units)
     if (
         not scheme.is_whole
         or scheme.units.copies is not None

@@ -85,7 +85,10 @@ def _estimated(statistic: Callable, table: Table, cov: Any, options: dict[str, A
         raise _failure(statistic, table, rows, int(status), layout)
     state, source = linearised(fn, found, layout, sampling, "Statistic, by the infinitesimal jackknife")
     recipe = Recipe(
-        (table,), lambda: layout.tree(flat), lambda _, new: _estimated(statistic, new[0], cov, options, throw)
+        (table,),
+        lambda: layout.tree(flat),
+        lambda _, new: _estimated(statistic, new[0], cov, options, throw),
+        (*cluster, options["freq_weights"], options["prob_weights"]),
     )
     return state.under(Origin(source, sampling, Inputs(table, recipe=recipe), covariance).under(cov))
 

@@ -89,6 +89,7 @@ class _Estimator:
             tuple(piece.table for piece in setup.pieces),
             lambda: parameters.layout.tree(source.solution.flat),
             functools.partial(self._remake, setup),
+            (*cluster, *(given for piece in setup.pieces for given in piece.part.by_row)),
         )
         inputs = Inputs(
             table,

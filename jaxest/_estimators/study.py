@@ -71,8 +71,11 @@ def study(
                 f"design= has {name!r}, but generate, estimate and truth have no such argument. Add it to "
                 "one."
             )
-    cells = [_cell(values, generate, estimate, truth, key) for values in combinations]
-    matched(cells[0].truth, cells[0].methods, "truth")  # so that a mistake shows before the run
+    cells = [
+        _cell(values, _shown(values, combinations), generate, estimate, truth, key) for values in combinations
+    ]
+    for cell in cells:  # so that a mistake shows before the run
+        matched(cell.truth, cell.methods, "truth")
     if (
         size := replicates * len(cells) * 4 * sum(len(method.labels) for method in cells[0].methods)
     ) > _MOST_VALUES:
@@ -82,18 +85,43 @@ def study(
     return Study._run(cells, replicates, progress)
 
 
-def _cell(values: dict[str, Any], generate: Callable, estimate: Callable, truth: Any, key: Array) -> Cell:
+def _cell(
+    values: dict[str, Any],
+    shown: dict[str, Any],
+    generate: Callable,
+    estimate: Callable,
+    truth: Any,
+    key: Array,
+) -> Cell:
     generate, estimate = (functools.partial(fn, **_named(fn, 1, values)) for fn in (generate, estimate))
     return Cell(
-        values, generate, estimate, truth(**_named(truth, 0, values)) if callable(truth) else truth, key
+        shown, generate, estimate, truth(**_named(truth, 0, values)) if callable(truth) else truth, key
     )
+
+
+def _shown(values: dict[str, Any], combinations: list[dict[str, Any]]) -> dict[str, Any]:
+    """As a table's index holds them. Objects whose names are long or alike are numbered from 0."""
+
+    def text(value: Any) -> Any:
+        return value if np.isscalar(value) else getattr(value, "__name__", str(value))
+
+    shown = {}
+    for name, value in values.items():
+        distinct = {id(cell[name]): text(cell[name]) for cell in combinations}
+        is_clear = list(distinct.values()).count(text(value)) == 1 and len(str(text(value))) < 40
+        shown[name] = (
+            text(value)
+            if is_clear or np.isscalar(value)
+            else f"{type(value).__name__} {list(distinct).index(id(value))}"
+        )
+    return shown
 
 
 def _combinations(design: Any) -> list[dict[str, Any]]:
     if design is None or isinstance(design, Mapping):
         choices = {
             name: [given]
-            if isinstance(given, str) or not np.iterable(given)
+            if isinstance(given, str | Mapping) or not np.iterable(given)
             else [v.item() if getattr(v, "ndim", 1) == 0 else v for v in given]
             for name, given in (design or {}).items()
         }

@@ -1,5 +1,6 @@
 """Where the objective, minimised over everything else, has risen by a given amount."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from jaxest._solving.nonsmooth import bfgs_update
 from jaxest._solving.problem import Problem
 from jaxest._solving.restrictions import Pulled, Spring, Surroundings, linearised, pull, whitening
 from jaxest._solving.steps import generic_vector
-from jaxest._solving.verdict import CONVERGED, DIVERGED, Solution
+from jaxest._solving.verdict import CONVERGED, DIVERGED, NONFINITE, STALLED, Solution
 from jaxest._tracing.blocks import WIDE_VECTORS
 from jaxest._tracing.fast_math import with_fast_math
-from jaxest._tracing.replicate import listening
+from jaxest._tracing.replicate import enclosing, listening
 
 _MOST_PASSES = 40
 _MOST_SOLVES = 300
@@ -61,8 +62,9 @@ class Profiler:
             found = _traced_ends(
                 self.problem, self.fn, solution.x, solution.root, solution.value, (entries, sides, rises)
             )
-            replicate.needs_python |= ~regular | jnp.isnan(found).any()
-            return found
+            has_optimum = (solution.status != NONFINITE) & (solution.status != STALLED)
+            replicate.needs_python |= has_optimum & (~regular | jnp.isnan(found).any())
+            return jnp.where(regular, found, np.nan)
         size = min(len(entries), _MOST_AT_ONCE)
         for first in range(0, len(entries) if regular and not self.problem.stream else 0, size):
             picks = np.minimum(np.arange(first, first + size), len(entries) - 1)
@@ -71,7 +73,8 @@ class Profiler:
                 _quick_ends(self.problem, self.fn, solution.x, solution.root, solution.value, targets)
             )
         for i in np.flatnonzero(np.isnan(ends) & (rises > 0)):
-            ends[i] = self.along(entries[i : i + 1], sides[i : i + 1], rises[i])[0]
+            with contextlib.suppress(*[NoProfile] * bool(enclosing())):  # a study counts it as no interval
+                ends[i] = self.along(entries[i : i + 1], sides[i : i + 1], rises[i])[0]
         return np.where(rises > 0, ends, np.nan)
 
     def along(self, entries: Array, heading: Array, rise: float) -> Array:

@@ -145,7 +145,10 @@ def _frame(columns: Mapping[Any, Column], names: Any) -> Any:
     import pandas as pd
 
     for name in (name for name in names if columns[name].traced):
-        raise TypeError(f"A formula is built with NumPy, so column {name!r} cannot be traced. Close over it.")
+        raise TypeError(
+            f"A formula is built with NumPy, so column {name!r} cannot be traced. Close over it, or stack "
+            "the matrix yourself."
+        )
     lengths = {columns[name].shape[0] for name in names} or {next(iter(columns.values())).shape[0]}
     if len(lengths) > 1:
         raise ValueError(f"The columns {listing(list(names))} differ in length. Give each one value a row.")

@@ -9,7 +9,7 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jaxest._arrays import Array, PyTree
+from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._inputs.coding import Coding, Design
 from jaxest._inputs.columns import Column
 from jaxest._inputs.trees import Structure, flatten
@@ -122,11 +122,12 @@ class Table:
 
     def as_data(self, name: Any, values: Array) -> Any:
         """Data of the kind that the user passed, in which one column holds `values`."""
-        if self._frame is not None and self.index is not None:
+        is_frame = self._frame is not None and not is_traced(values)  # a frame cannot hold a tracer
+        if is_frame and self.index is not None:
             frame = self._frame.to_native().copy()
             frame[name] = values if values.ndim == 1 else list(values)
             return frame
-        if self._frame is not None:
+        if is_frame:
             series = nw.new_series(name, values, backend=self._frame.implementation)
             return self._frame.with_columns(series).to_native()
         data = self.structure.build(iter((self.natives() | {name: values}).values()))

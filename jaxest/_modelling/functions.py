@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxest._arrays import Array, PyTree, to_host, transformed
+from jaxest._arrays import Array, PyTree, is_traced, to_host, transformed
 from jaxest._inputs.layout import Layout, Leaf
 from jaxest._inputs.trees import flatten
 from jaxest._solving.problem import along
+from jaxest._solving.steps import generic_vector
 from jaxest._tracing.capture import Captured, capture
+from jaxest._tracing.devices import power_of_two
 from jaxest._tracing.fresh import trace
 
 Map = Callable[[Array], Array]
@@ -78,8 +81,29 @@ def pushed(maps: Sequence[Map], flat: Array, factor: Array) -> Array:
 
 def through(maps: Sequence[Map], replicates: Array) -> Array:
     for fn in maps:
-        replicates = to_host(_on_each(fn, replicates))
+        if is_traced(replicates, fn):
+            replicates = _on_each(Partial(at_failure, fn), replicates)
+            continue
+        mapped, failed = np.array(_on_each(fn, replicates)), np.flatnonzero(~np.isfinite(replicates).all(1))
+        if failed.size:  # padded, so that few shapes are compiled
+            padded = np.resize(failed, power_of_two(2 * failed.size))
+            mapped[failed] = np.asarray(_on_each(Partial(at_failure, fn), replicates[padded]))[: failed.size]
+        replicates = mapped
     return replicates
+
+
+def at_failure(fn: Map, flat: Array) -> Array:
+    """`fn` of a replicate that may not be finite, so that 0 times NaN does not spoil what is still known.
+
+    A value stands if it is the same for very different numbers in place of the unknown ones. Several infinite
+    parameters count as unknown, since their sum may be finite.
+    """
+    is_unknown = jnp.isnan(flat) | (jnp.isinf(flat) & (jnp.isinf(flat).sum() > 1))
+    far = jnp.where(jnp.isinf(flat), jnp.sign(flat) * np.array([[1e9], [1e12], [1e15]]), flat)
+    trials = jnp.where(is_unknown, np.outer([1, 1e9, -1e9], generic_vector(len(flat))), far)
+    direct, first, *others = jax.vmap(fn)(jnp.vstack([flat, trials]))
+    is_known = (abs(jnp.stack(others) - first) <= 1e-12 * abs(first)).all(0)
+    return jnp.where(is_known, first, jnp.where(jnp.isnan(flat).any() & jnp.isfinite(direct), np.nan, direct))
 
 
 @jax.jit

@@ -77,6 +77,11 @@ class Part:
     def whole(self) -> bool:
         return not self.per_row or self.takes_weights
 
+    @property
+    def by_row(self) -> tuple[Any, ...]:
+        """The options that name a column or hold one."""
+        return self.freq_weights, self.prob_weights, self.group, self.sigma
+
     def response_in(self, table: Table) -> Column:
         if self.response is None and not table.is_one_array:
             raise ValueError('Name the column that the model describes, as in response="y".')

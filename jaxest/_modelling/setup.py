@@ -50,7 +50,7 @@ class Setup:
         """The models as they were, on other data, with the same levels and formulas."""
         layout = self.parameters.layout
         for old, table in zip(self.pieces, tables):
-            options = [*cluster, old.part.freq_weights, old.part.prob_weights, old.part.group, old.part.sigma]
+            options = [*cluster, *old.part.by_row]
             is_positional = any(isinstance(given, Column) or np.ndim(given) for given in options)
             indices = old.table.index, table.index
             if (

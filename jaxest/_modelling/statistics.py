@@ -46,6 +46,7 @@ class Reader:
     def __post_init__(self) -> None:
         self.read: set[Any] = set()
         """The columns that it has taken by name."""
+        self._labels: Any = None
         if self.form != "native":
             data = whole_data(self.table, self.sampling, np if self.form == "numpy" else jnp)
             self._arrays = [leaf for _, leaf in flatten(dict(data) if isinstance(data, Design) else data)[1]]
@@ -72,11 +73,11 @@ class Reader:
         finally:  # a gap in a column may be why it raised
             if self.form != "native":
                 self.read |= data.read if isinstance(data, Watched) else set(self.table.raw)
-        return (
-            {str(label): value for label, value in result.items()}
-            if nw.dependencies.is_pandas_series(result)
-            else result
-        )
+        if not nw.dependencies.is_pandas_series(result):
+            return result
+        # The order of a series may follow its values, and a level may not have been drawn.
+        self._labels = result.index if self._labels is None else self._labels
+        return result.reindex(self._labels)
 
     def _on_rows(self, rows: Array | None, n: int) -> PyTree:
         def taken(array: Any) -> Any:

@@ -77,8 +77,8 @@ def bca(replicates: Array, estimate: Array, level: float, accelerations: Array) 
     return _at_levels(ordered, p, p * (1 - p) + xp.where(is_plain, 0.0, added))._replace(is_plain=is_plain)
 
 
-def from_jackknife(estimate: Array, bias: Array, error: Array, level: float, df: int) -> Limits:
-    ends = estimate - bias + _SIDES * _special().stdtrit(df, 0.5 + level / 2) * error
+def from_jackknife(estimate: Array, error: Array, level: float, df: int) -> Limits:
+    ends = estimate + _SIDES * _special().stdtrit(df, 0.5 + level / 2) * error
     return Limits(ends.T, 0 * ends.T)
 
 
@@ -108,7 +108,9 @@ def _share_below(ordered: Array, values: Array) -> Array:
     """Ties count as half. A median's replicates tie with it, up to the solver's accuracy."""
     tenth = ordered.shape[-1] // 10
     width = ordered[0, :, -1 - tenth] - ordered[1, :, tenth]
-    blur = 1e-6 * namespace(ordered).nan_to_num(abs(width), posinf=0.0)
+    xp = namespace(ordered, values)
+    width = xp.nan_to_num(abs(width), posinf=0.0)
+    blur = xp.clip(2e-7 * abs(values), 1e-6 * width, 1e-4 * width)  # JAX takes the mean of flags in float32
     return (
         (ordered < (values - blur)[:, None]).mean(-1, float)
         + (ordered <= (values + blur)[:, None]).mean(-1, float)

@@ -55,7 +55,7 @@ def _on_weights(fn: Callable, scheme: Scheme, token: Array, *own: PyTree) -> PyT
 
 def by_token(fn: Partial, scheme: Scheme, width: int = 8) -> Replicator:
     """`mapped`, for `fn(scheme, token, *own)`."""
-    size = power_of_two(min(room() // (scheme.units.rows * width), 256 if on_cpu() else 2**14))
+    size = power_of_two(min(room() // (scheme.units.rows * width), 256 if on_cpu() else 2**11))
     return Replicator(
         functools.partial(in_chunks, functools.partial(_by_token, replicated((fn, scheme))), size), size
     )

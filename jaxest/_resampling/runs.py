@@ -58,7 +58,7 @@ def run(replicator: Replicator, numbers: range, title: str | None = None, shared
         _require_agreement(np.array([numbers.start, numbers.stop, *np.ravel(shared)], float))
     share = -(-len(numbers) // hosts)
     own = np.minimum(numbers.start + rank + hosts * np.arange(share), numbers.stop - 1)
-    found = joined(_until_interrupted(replicator, own, title))
+    found = joined(_until_interrupted(replicator, own, None if enclosing() else title))
     found = found if hosts == 1 else _gathered(found, len(numbers))
     if count_of(found) < len(numbers):
         raise Interrupted(found)

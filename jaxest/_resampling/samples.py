@@ -57,8 +57,11 @@ class Samples:
                 self.scheme if of_replicates else None, units.count, np.sort(rank[groups], axis=1), number
             )
         )
-        kept = to_host(_without(self._in_place(drawn), places))
-        return units.to_rows(1.0 * tallied(kept, units.count)) if self.as_weights else self._rows(kept)
+        if not self.as_weights:
+            return self._rows(to_host(_without(self._in_place(drawn), places)))
+        is_kept = (tallied(places, units.count) == 0)[rank]
+        shares = 1.0 * is_kept if isinstance(self.scheme, Runs) else units.in_part(is_kept, len(groups))
+        return units.to_rows(tallied(drawn, units.count, shares))
 
     def _in_place(self, values: Array) -> Array:
         return values if self.scheme.units.strata is None else values[self._in_data_order]
@@ -88,6 +91,15 @@ class Samples:
         rows = np.argsort(units.groups, stable=True)
         rows = rows if units.scale is None else rows.repeat(units.scale[rows].astype(int))
         return rows, np.bincount(units.groups[rows], minlength=units.bins)
+
+
+def require_large_strata(units: Units) -> None:
+    """Rows cannot make up for one that is left out, so an error may be off by 1/m in a stratum of m."""
+    if units.strata is not None and (size := np.min(units.spans()[1])) < 25:
+        raise ValueError(
+            f"A jackknife within strata as small as {size} has to reweight the rest of the stratum. Write "
+            "the statistic as statistic(data, w)."
+        )
 
 
 @jax.jit

@@ -42,7 +42,8 @@ class Scheme:
     units: Units
     key: Array
 
-    name: ClassVar[str]
+    name: str = dataclasses.field(default="", kw_only=True, metadata={"static": True})
+    """A field, since JAX compares dataclasses by their fields alone, and would confuse the schemes."""
     is_whole: ClassVar[bool] = True
     """Whether a unit is drawn a whole number of times."""
 
@@ -86,16 +87,11 @@ class Scheme:
         """The centred scores of whatever is drawn independently, and how many copies each stands for."""
         return self.units.centred(self.units.sums(scores), self.units.own), self.units.own
 
-    def _restratified(self, tally: Array) -> Array:
-        """Scaled so that each stratum keeps its size."""
-        totals = self.units.stratum_sums(tally * 1.0)
-        return tally * self.units.stratum_sums(self.units.own) / (totals + (totals == 0))
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pairs(Scheme):
-    name = "Pairs"
+    name: str = dataclasses.field(default="Pairs", kw_only=True, metadata={"static": True})
 
     def manner(self) -> str:
         return "each drawing {} with replacement"
@@ -121,7 +117,7 @@ class Pairs(Scheme):
 class Runs(Pairs):
     length: int = dataclasses.field(metadata={"static": True})
 
-    name = "Block"
+    name: str = dataclasses.field(default="Block", kw_only=True, metadata={"static": True})
 
     @property
     def dtype(self) -> type:
@@ -163,21 +159,22 @@ class Runs(Pairs):
 class Bayesian(Scheme):
     """Rubin's (1981) Dirichlet weights."""
 
-    name, is_whole = "Bayesian", False
+    name: str = dataclasses.field(default="Bayesian", kw_only=True, metadata={"static": True})
+    is_whole = False
 
     def manner(self) -> str:
         return "each giving {} Dirichlet weights"
 
     def tally(self, token: Array) -> Array:
         if self.units.copies is not None:
-            return self._restratified(jax.random.gamma(jax.random.key(token), self.units.copies))
-        return self._restratified(-log(seeds.uniforms(token, self.units.count)))
+            return self.units.restratified(jax.random.gamma(jax.random.key(token), self.units.copies))
+        return self.units.restratified(-log(seeds.uniforms(token, self.units.count)))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Poisson(Scheme):
-    name = "Poisson"
+    name: str = dataclasses.field(default="Poisson", kw_only=True, metadata={"static": True})
 
     def manner(self) -> str:
         return "each giving {} Poisson counts"
@@ -188,7 +185,7 @@ class Poisson(Scheme):
             counts = sum((uniforms > edge).astype(jnp.int32) for edge in _POISSON_CDF)
         else:  # jax.random.poisson works in single precision
             counts = jax.random.binomial(jax.random.key(token), 1e5 * copies, 1e-5)
-        return counts if self.units.strata is None else self._restratified(counts)
+        return counts if self.units.strata is None else self.units.restratified(counts)
 
 
 @jax.tree_util.register_dataclass
@@ -196,7 +193,8 @@ class Poisson(Scheme):
 class Wild(Scheme):
     """Multipliers of the scores: Rademacher's signs, or with under 12 units Webb's (2023) six points."""
 
-    name, is_whole = "Wild", False
+    name: str = dataclasses.field(default="Wild", kw_only=True, metadata={"static": True})
+    is_whole = False
 
     @property
     def _has_few(self) -> bool:
@@ -237,12 +235,17 @@ class Folds(Scheme):
     """Each unit's."""
     count: int = dataclasses.field(metadata={"static": True})
 
-    name = "Folds"
+    name: str = dataclasses.field(default="Folds", kw_only=True, metadata={"static": True})
 
     @classmethod
     def of(cls, units: Units, key: Array, count: int, *, in_order: bool = False) -> Self:
         """Folds are dealt at random within strata, or with `in_order` are consecutive units."""
         units.require_single("Leaving out a part of the data")
+        if min(count, units.count) * units.rows > 2**36:
+            raise ValueError(
+                f"{min(count, units.count):,} refits of {units.rows:,} rows each are over the limit of "
+                "2^36. Leave out groups of units: pass a number of folds, or of the jackknife's replicates."
+            )
         places = np.arange(units.count)
         if in_order or count >= units.count:
             count = min(count, units.count)
@@ -264,14 +267,20 @@ class Folds(Scheme):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Jackknife(Folds):
-    name = "Jackknife"
+    name: str = dataclasses.field(default="Jackknife", kw_only=True, metadata={"static": True})
 
     def manner(self) -> str:
         return f"each leaving out one {'' if self.count == self.units.count else 'random group '}of the {{}}"
 
     def tally(self, token: Array) -> Array:
         tally = super().tally(token)
-        return tally if self.units.strata is None else self._restratified(tally)
+        if self.units.strata is None:
+            return tally
+        return (
+            self.units.restratified(tally)
+            if self.count == self.units.count
+            else self.units.in_part(tally, self.count)
+        )
 
     @property
     def df(self) -> int:

@@ -4,6 +4,7 @@ All start compiled, with fits by plain Newton steps. Those that need more are ru
 full solver if they are many, and otherwise as plain Python, as everything is if JAX cannot trace it.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -17,18 +18,19 @@ from jaxest._arrays import Array, PyTree, map_rows, namespace, transformed
 from jaxest._resampling.refits import RAISED, Refits
 from jaxest._resampling.runs import Replicator, check_interrupt
 from jaxest._solving.verdict import CONVERGED, NONFINITE, first_failure
-from jaxest._tracing.blocks import on_cpu
 from jaxest._tracing.capture import Captured, capture_as_it_is
-from jaxest._tracing.devices import Kernel, in_chunks, power_of_two, replicated, room
+from jaxest._tracing.devices import Kernel, in_chunks, replicated
 from jaxest._tracing.fresh import trace
+from jaxest._tracing.repeatable import are_same, generators_untouched, require_repeatable
 from jaxest._tracing.replicate import Replicate, enclosing, inside, listening
-from jaxest._tracing.staging import NUMBER, Draws, is_light, largest_array, on_batch
+from jaxest._tracing.staging import NUMBER, Draws, batch_size, on_batch, refuse_callbacks
 
 _DATA_ERRORS = (ValueError, ArithmeticError, RuntimeError)
 """What one unlucky data set may raise. Anything else is a mistake in the function."""
 _MOST_IN_PYTHON = 400
 """Beyond this many replicates, compiling the full solver is quicker."""
 _MOST_PROBES = 20
+_SOLVER, _PYTHON = -2, -1
 
 
 class Outcome(NamedTuple):
@@ -37,6 +39,15 @@ class Outcome(NamedTuple):
     """One, or one for each part of the values."""
     form: Any
     """What the values mean. It is the same in every replicate."""
+
+
+class _Compiled(NamedTuple):
+    programs: tuple[Captured, Captured]
+    size: int
+
+    def make(self, numbers: Array) -> Array:
+        """Each replicate's values, its status, and its two flags."""
+        return in_chunks(functools.partial(_simulated, self.programs), self.size, numbers)
 
 
 class Simulation:
@@ -54,33 +65,36 @@ class Simulation:
         is_ours: bool = False,
         form: Any = None,
     ) -> None:
-        """With an `obstacle`, nothing is compiled.
+        """With an `obstacle`, nothing is compiled. `threads` are for plain Python.
 
-        `threads` are for plain Python, and `form` is the one expected. Unless
-        `generate` `is_ours`, it is checked for draws from outside JAX.
+        Unless `generate` `is_ours`, both functions are checked for draws from outside JAX. `form` is the one
+        expected.
         """
-        self._generate, self._analyse, self._key, self._threads = generate, analyse, key, threads
+        self._generate, self._analyse, self._key = generate, analyse, key
+        self._threads, self._is_ours, self._lock = threads, is_ours, threading.Lock()
         self.obstacle, self.form, self.first_error = obstacle, form, ""
-        self._lock, self._hurry = (
-            threading.Lock(),
-            hurry and (not transformed() or bool((outer := listening()) and outer.is_hurried)),
-        )
+        if transformed():  # only an outer simulation can run a replicate again
+            hurry &= (outer := listening()) is not None and outer.is_hurried
+        self._has_run, self._hurry = False, hurry
         if obstacle is None:
             try:
-                self._draws = Draws.of(generate, is_ours=is_ours)
-                self._first = self._compiled(self._hurry)
+                with contextlib.nullcontext() if is_ours else generators_untouched(generate, analyse):
+                    self._first = self._compiled(hurry)
             except Exception as error:  # a real mistake is raised again in plain Python
                 if transformed():
                     raise
                 self.obstacle = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
         if self.obstacle is not None:
-            self._probe()
-        elif not self._draws.shapes:
+            self._probed = self._probe()
+        elif not self._first.programs[0].program.closed.out_avals:
             raise ValueError(
                 "The data do not depend on the key, so every replicate would be the same. Draw from it."
             )
 
     def replicator(self, total: int) -> Replicator:
+        if self._has_run:
+            self._require_unchanged()
+        self._has_run = True
         if self.obstacle is not None:
             return Replicator(
                 lambda numbers: self._unpacked(map_rows(self._in_python, numbers)),
@@ -90,20 +104,50 @@ class Simulation:
 
         def make(numbers: Array) -> Refits:
             packed = self._first.make(numbers)
-            if outer := transformed() and listening():
-                outer.needs_solver |= packed[:, -2].any()
-                outer.needs_python |= packed[:, -1].any()
-            if not transformed() and packed[:, -2:].any():
-                if (again := packed[:, -2] > 0).mean() * total > _MOST_IN_PYTHON:
-                    with self._lock:
-                        thorough = self._thorough
-                    packed[again] = thorough.make(numbers[again])
-                for i in np.flatnonzero(packed[:, -2:].any(1)):
-                    with self._lock:
-                        packed[i] = self._in_python(numbers[i])
+            if not transformed():
+                self._settle(packed, numbers, total)
+            elif outer := listening():
+                outer.needs_solver |= packed[:, _SOLVER].any()
+                outer.needs_python |= packed[:, _PYTHON].any()
             return self._unpacked(packed)
 
         return Replicator(make, self._first.size)
+
+    def _settle(self, packed: Array, numbers: Array, total: int) -> None:
+        """Runs again, in place, the replicates that raised a flag."""
+
+        def thorough(which: Array) -> Array:
+            with self._lock:
+                compiled = self._thorough
+            return compiled.make(numbers[which])
+
+        if (again := packed[:, _SOLVER] > 0).mean() * total > _MOST_IN_PYTHON:
+            packed[again] = thorough(again)
+        for i in np.flatnonzero(packed[:, _SOLVER:].any(1)):
+            was_hurried = packed[i, _SOLVER]
+            with self._lock:
+                packed[i] = self._in_python(numbers[i])
+            # Compiled code gives NaN where Python raises, which spares the other methods.
+            if (
+                was_hurried
+                and packed[i, self._size] == RAISED
+                and not (row := thorough(np.array([i]))[0])[_PYTHON]
+            ):
+                packed[i] = row
+
+    def _require_unchanged(self) -> None:
+        """Some replicates call the functions themselves, and would see a global that has changed since."""
+        if self.obstacle is None:
+            then, now = self._first.programs, self._compiled(self._hurry).programs
+            is_same = [fn.program for fn in then] == [fn.program for fn in now] and are_same(then, now)
+        else:  # a function that draws from outside JAX never repeats itself
+            now, again = self._probe(), self._probe()
+            is_same = are_same(self._probed, now) or not are_same(now, again)
+        if not is_same:
+            raise ValueError(
+                "The functions, or values that they refer to, have changed since the first run. Start a "
+                "new one."
+            )
 
     def explain_total_failure(self, found: Refits) -> None:
         """Compiled replicates cannot say what is wrong. If none is sound, the first runs where it can."""
@@ -111,32 +155,31 @@ class Simulation:
             self._analyse(self._generate(np.int64(0)))
 
     def notes(self) -> list[str]:
-        manner = "as plain Python, on threads" if self._threads else "one by one, as plain Python"
-        slow = [f"The replicates ran {manner}, since JAX cannot compile them. {self.obstacle}"] * bool(
-            self.obstacle
-        )
-        return slow + [f"A replicate raised {self.first_error}"] * bool(self.first_error)
+        notes, manner = [], "on threads" if self._threads else "one by one"
+        if self.obstacle:
+            notes.append(
+                f"JAX cannot compile these replicates, so they ran as plain Python, {manner}. {self.obstacle}"
+            )
+        if self.first_error:
+            notes.append(f"A replicate raised {self.first_error}")
+        return notes
 
     @functools.cached_property
-    def _thorough(self) -> Replicator:
+    def _thorough(self) -> _Compiled:
         return self._compiled(hurry=False)
 
-    def _compiled(self, hurry: bool) -> Replicator:
-        replicates = []
+    def _compiled(self, hurry: bool) -> _Compiled:
+        draws, replicates = Draws.of(self._generate, is_ours=self._is_ours), []
 
         def analyse(number: Array, *arrays: Array) -> Array:
             replicates.append(Replicate(self._key, number, hurry))
-            return self._packed(replicates[-1], self._draws.rebuild(*arrays))
+            return self._packed(replicates[-1], draws.rebuild(*arrays))
 
-        programs = self._draws.fn, capture_as_it_is(trace(analyse, NUMBER, *self._draws.shapes))
-        most = (
-            2**16 if not on_cpu() else 4 if replicates[-1].is_long else 8192 if is_light(*programs) else 256
-        )
-        held = max(largest_array(fn.program) for fn in programs) * (2 if most == 8192 else 16)
-        size = power_of_two(min(most, room() // held))
-        return Replicator(
-            functools.partial(in_chunks, functools.partial(_simulated, replicated(programs)), size), size
-        )
+        programs = draws.fn, capture_as_it_is(trace(analyse, NUMBER, *draws.shapes))
+        if not self._is_ours:
+            require_repeatable(programs[1], capture_as_it_is(trace(analyse, NUMBER, *draws.shapes)))
+        refuse_callbacks(*programs)
+        return _Compiled(replicated(programs), batch_size(*programs, is_long=replicates[-1].is_long))
 
     def _packed(self, replicate: Replicate, data: PyTree) -> Array:
         with inside(replicate):
@@ -150,7 +193,7 @@ class Simulation:
         return (_joined if transformed() else np.hstack)(parts)
 
     def _unpacked(self, packed: Array) -> Refits:
-        status = packed[:, self._size : -2].reshape(len(packed), *self._status_shape)
+        status = packed[:, self._size : _SOLVER].reshape(len(packed), *self._status_shape)
         return Refits(packed[:, : self._size], status.astype(int))
 
     def _in_python(self, number: Array) -> Array:
@@ -163,13 +206,12 @@ class Simulation:
                 [np.full(self._size, np.nan), np.full(self._status_shape, RAISED).ravel(), [0, 0]]
             )
 
-    def _probe(self) -> None:
+    def _probe(self) -> Array:
         """Learns the form of the results from the first replicate that has one."""
         errors = []
         for number in np.arange(_MOST_PROBES):
             try:
-                self._packed(Replicate(self._key, number), self._generate(number))
-                return
+                return self._packed(Replicate(self._key, number), self._generate(number))
             except _DATA_ERRORS as error:
                 errors.append(error)
         raise errors[0]

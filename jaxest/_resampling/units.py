@@ -109,6 +109,22 @@ class Units:
         totals = self.stratum_sums(tally * 1.0)[:, None]
         return values - self.stratum_sums(values * tally[:, None]) / (totals + (totals == 0))
 
+    def restratified(self, tally: Array) -> Array:
+        """Scaled so that each stratum keeps its size. One that has nothing left is as in the data."""
+        totals = self.stratum_sums(tally * 1.0)
+        return namespace(tally).where(totals > 0, tally * self.stratum_sums(self.own) / totals, self.own)
+
+    def in_part(self, is_kept: Array, groups: int) -> Array:
+        """The tally of a jackknife with so many groups.
+
+        A stratum with fewer units moves less (Kott, 2001).
+        """
+        if self.strata is None:
+            return 1.0 * is_kept
+        sizes = self.spans()[1]
+        reach = namespace(sizes).minimum((1 - 1 / sizes) / (1 - 1 / groups), 1)
+        return 1 + (self.restratified(is_kept) - 1) * reach**0.5
+
     def spans(self) -> tuple[Array, Array]:
         """For each unit, the first of its stratum, and how many that has."""
         if self.strata is None:

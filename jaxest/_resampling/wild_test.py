@@ -28,15 +28,16 @@ class WildStatistic:
     """q by k for each unit: how its score along the restrictions falls as the parameters move."""
 
     @classmethod
-    def of(cls, evidence: Evidence, factor: Array, units: Units, has_leverage: bool) -> "WildStatistic":
+    def of(cls, scores: Array, evidence: Evidence | None, factor: Array, units: Units) -> "WildStatistic":
+        """Without `evidence` of the units' information, each has its share of the total."""
         restrictions, xp = whitening(factor)[0] @ factor, namespace(factor)
-        if has_leverage:
+        if evidence is not None:
             rows = xp.concatenate([restrictions @ matrices for _, matrices in evidence.blocks(units.rows)])
             pulls = units.sums(rows.reshape(units.rows, -1)).reshape(-1, *restrictions.shape)
         else:
             sizes = units.sums(np.ones((units.rows, 1)))
             pulls = (sizes / sizes.sum())[..., None] * restrictions
-        return cls(units.sums(evidence.scores), restrictions, pulls)
+        return cls(units.sums(scores), restrictions, pulls)
 
     def at(self, multipliers: Array) -> Array:
         """With the variance CR1, from the scores that are left after the step."""

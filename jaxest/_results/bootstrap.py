@@ -265,7 +265,7 @@ class Bootstrap(Result):
         if not is_traced(code) and code != CONVERGED:
             return Limits(*np.full((2, len(self.flat), 2), np.nan))
         if self._jackknife is not None:
-            found = intervals.from_jackknife(self.flat, *self._moments, level, self._jackknife.df)
+            found = intervals.from_jackknife(self.flat, self._moments[1], level, self._jackknife.df)
         elif method == "bca":
             found = intervals.bca(self.replicates, self.flat, level, self._accelerations)
         elif method == "studentized":
@@ -300,7 +300,7 @@ class Bootstrap(Result):
             figures["MC error"] = limits.errors.max(1)
             method += "; MC error is the larger Monte Carlo error of the two limits"
         else:
-            method = f"t with {self._jackknife.df} degrees of freedom, around the estimate less its bias"
+            method = f"t with {self._jackknife.df} degrees of freedom"
         facts = [
             (
                 "Replicates",

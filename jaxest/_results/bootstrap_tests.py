@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jaxest._arrays import Array, is_traced, namespace, to_host
 from jaxest._inference.covariances import trusts_the_model
+from jaxest._inference.evidence import Evidence
 from jaxest._inference.hac import HAC
 from jaxest._inference.restricted_tests import bounds_under_null
 from jaxest._inference.wald import Outcome
@@ -29,7 +30,7 @@ from jaxest._results.simulation import responses, with_responses
 from jaxest._results.state import State
 from jaxest._results.test import Test
 from jaxest._solving.restrictions import Surroundings, linearised, restricted_optimum, whitening
-from jaxest._solving.verdict import CONVERGED, NONFINITE, STALLED, Solution
+from jaxest._solving.verdict import CONVERGED, NONFINITE, STALLED, Solution, through_chart
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
 
@@ -56,7 +57,11 @@ def bootstrap_test(
     check_count("replicates", count, least=2)
     if scheme is None:
         is_modelled = tester.source.law is not None and trusts_the_model(tester.origin.covariance)
-        scheme = "parametric" if is_modelled and cluster is None else "wild"
+        scheme = (
+            "parametric"
+            if is_modelled and cluster is None and not tester.origin.sampling.repeats_rows
+            else "wild"
+        )
     check_choice("scheme", scheme, ["wild", "parametric"])
     if isinstance(null, State):
         (found, df, _), hypothesis = nested_null(tester, state, null), SMALLER_HOLDS
@@ -112,9 +117,17 @@ def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: 
         raise ValueError(
             f"{df} restrictions cannot be tested on {units.count} {units.noun}. Test fewer at once."
         )
-    evidence, factor, _ = tester.at_null(null, held)
+    evidence: Evidence
+    if source.law is not None:
+        evidence, factor, _ = tester.at_null(null, held)
+        scores = evidence.scores
+    else:  # the observed information can be singular at a distant null, so it is the estimate's
+        flat, basis = through_chart(source.problem, null.near)[0], source.solution.jacobian @ source.root
+        uncharted = dataclasses.replace(source, problem=dataclasses.replace(source.problem, chart=None))
+        evidence, scores = origin.evidence(), uncharted.evidence_at(flat, basis, origin.sampling).scores
+        factor = linearised(uncharted.problem, null.fn, flat, basis)[1]
     statistic, scheme = (
-        WildStatistic.of(evidence, factor, units, "leverage" in source.offers),
+        WildStatistic.of(scores, evidence if "leverage" in source.offers else None, factor, units),
         Wild(units, key),
     )
     observed = to_host(jax.jit(WildStatistic.at)(statistic, np.ones(units.count))) * namespace(pinned).where(

@@ -42,12 +42,17 @@ class Cell:
         return ", ".join(f"{name}={value}" for name, value in self.values.items())
 
     def simulation(self, level: float = LEVEL) -> Simulation:
+        generate, estimate, key = self.generate, self.estimate, self.key
         if level not in self._simulations:
-            self._simulations[level] = Simulation(
-                lambda number: self.generate(key_of(self.key, number)),
-                lambda data: recorded(self.estimate(data), level, self.truth),
-                self.key,
-            )
+            try:
+                self._simulations[level] = Simulation(
+                    lambda number: generate(key_of(key, number)),
+                    lambda data: recorded(estimate(data), level, self.truth),
+                    key,
+                )
+            except Exception as error:
+                error.add_note(f"In the study's cell {self.label}." if self.values else "In the study.")
+                raise
         return self._simulations[level]
 
     def up_to(self, total: int, title: str) -> "Cell":

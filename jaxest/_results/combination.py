@@ -91,7 +91,10 @@ def _recipe(estimates: Mapping[str, Estimate], origins: Sequence[Origin], cov: A
     models = [recipe.model or origin for recipe, origin in zip(recipes, origins)]
     if all(model.source is models[0].source for model in models):
         return recipes[0]._replace(remake=remake, model=models[0])
-    return Recipe(recipes[0].tables, lambda: {name: own.params for name, own in estimates.items()}, remake)
+    options = tuple(given for recipe in recipes for given in recipe.options)
+    return Recipe(
+        recipes[0].tables, lambda: {name: own.params for name, own in estimates.items()}, remake, options
+    )
 
 
 def _is_within(table: Table, first: Table) -> bool:

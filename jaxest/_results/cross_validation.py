@@ -96,13 +96,12 @@ def cross_validate(
 
 
 def _folds(units: Units, folds: Any, key: Array, is_series: bool) -> Folds:
-    if isinstance(folds, str):
-        if folds != "loo":
-            raise ValueError(
-                f'folds= takes a number or "loo", not {folds!r}. To hold out labelled sets, pass '
-                'folds="loo" and cluster=.'
-            )
+    if isinstance(folds, str) and folds == "loo":
         return Folds.of(units, key, units.count)
+    if isinstance(folds, str) or np.ndim(folds):
+        raise ValueError(
+            'folds= takes a number or "loo". For folds of your own, pass "loo" with their labels as cluster=.'
+        )
     check_count("folds", folds, least=2)
     if folds > units.own.sum():
         raise ValueError(

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import narwhals as nw
 import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, namespace
@@ -15,11 +17,12 @@ from jaxest._modelling.functions import Map, read_output, through
 from jaxest._resampling.intervals import acceleration
 from jaxest._resampling.refits import Refits
 from jaxest._resampling.runs import Replicator, run
-from jaxest._resampling.samples import Samples
+from jaxest._resampling.samples import Samples, require_large_strata
 from jaxest._resampling.schemes import Bayesian, Pairs, Runs, Scheme
 from jaxest._resampling.simulations import Outcome, Simulation, status_of
 from jaxest._results.estimate import Estimate
 from jaxest._results.plans import scheme_words
+from jaxest._results.result import Result
 from jaxest._tracing.replicate import enclosing
 
 _MOST_GROUPS, _FEWER_GROUPS, _MOST_INNER_GROUPS = 1000, 100, 50
@@ -30,6 +33,15 @@ def read_values(result: PyTree) -> tuple[Layout, Outcome]:
     if isinstance(result, Estimate):
         layout, values, status = result._state.layout, result._state.replicate, result._code
     else:
+        result = result.rename(str).to_dict() if nw.dependencies.is_pandas_series(result) else result
+        if any(
+            isinstance(leaf, Result)
+            for leaf in jax.tree.leaves(result, lambda node: isinstance(node, Result))
+        ):
+            raise TypeError(
+                "Results cannot be nested here. Return numbers or one result; or to jx.study, a flat dict "
+                "of results."
+            )
         layout, arrays = read_output(result, smooth=False)
         values = namespace(arrays).concatenate([array.ravel() for array in arrays])
         status = status_of(values)
@@ -97,6 +109,8 @@ class Plain:
                 'units drawn by scheme="pairs" or jx.Blocks. For other schemes, bootstrap the result of '
                 "jx.estimate."
             )
+        if not (self.samples is None or self.samples.as_weights):
+            require_large_strata(self.scheme.units)
         deviations, inflation = self._jackknife(len(refits.flat), _MOST_INNER_GROUPS, maps)
         errors = (inflation * (deviations**2).mean(1)) ** 0.5
         return errors[0], errors[1:]
@@ -111,7 +125,11 @@ class Plain:
         generate, total = functools.partial(samples.without, groups, replicates > 0), (1 + replicates) * count
         values = through(maps, run(self._simulated(generate).replicator(total), range(total)).flat)
         values = values.reshape(1 + replicates, count, -1).swapaxes(0, 1)
-        if size == 1 and units.strata is not None and not isinstance(samples.scheme, Runs):
+        if (
+            size == 1
+            and units.strata is not None
+            and not (samples.as_weights or isinstance(samples.scheme, Runs))
+        ):
             values = units.centred(values[groups[:, 0].argsort()].reshape(count, -1), units.own).reshape(
                 values.shape
             )

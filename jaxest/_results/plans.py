@@ -9,12 +9,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxest._arrays import Array, namespace
+from jaxest._inference.hac import HAC
 from jaxest._inference.linearisation import Linearisation
+from jaxest._inference.wald import Ranges
 from jaxest._modelling.functions import Map, pushed
 from jaxest._resampling.intervals import acceleration
 from jaxest._resampling.refits import Refits, by_token
 from jaxest._resampling.runs import Replicator, run
-from jaxest._resampling.schemes import Bayesian, Scheme, Wild
+from jaxest._resampling.schemes import Bayesian, Runs, Scheme, Wild
 from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.origin import Linearised, Origin
 
@@ -54,7 +56,16 @@ class Reweighting:
         return self.scheme.key
 
     def words(self) -> tuple[str, str, list[str]]:
-        return scheme_words(self.scheme)
+        name, sentence, notes = scheme_words(self.scheme)
+        if (
+            isinstance(self.origin.covariance, HAC)
+            and not isinstance(self.scheme, Runs)
+            and self.scheme.units.groups is None
+        ):
+            notes.append(
+                "This scheme takes the rows as independent, which the HAC errors do not. Use jx.Blocks."
+            )
+        return name, sentence, notes
 
     def replicator(self, total: int) -> Replicator:
         return self.origin.replicator(self.scheme)
@@ -89,21 +100,29 @@ class Perturbing(Reweighting):
 
     scheme: Wild
     linear: Linearisation
+    ranges: Ranges
+    """A value with a range moves on the scale of its Wald interval."""
 
     def replicator(self, total: int) -> Replicator:
         sums = self.scheme.independent(self.origin.evidence().scores)[0]
-        return by_token(Partial(_perturbed, self.linear.flat, self.linear.factor, sums), self.scheme)
+        return by_token(Partial(_perturbed, self.ranges, self.linear.flat, self._linked, sums), self.scheme)
 
     def _lineariser(self) -> Partial:
-        return Partial(_unmoved, self.origin.evidence().scores, self.linear.factor)
+        return Partial(_unmoved, self.ranges, self.origin.evidence().scores, self._linked)
+
+    @property
+    def _linked(self) -> Array:
+        return self.linear.factor * self.ranges.slope(self.linear.flat)[:, None]
 
 
-def _perturbed(flat: Array, factor: Array, sums: Array, scheme: Wild, token: Array) -> Refits:
-    return Refits(flat + factor @ (scheme.multipliers(token) @ sums), np.int64(CONVERGED))
+def _perturbed(ranges: Ranges, flat: Array, factor: Array, sums: Array, scheme: Wild, token: Array) -> Refits:
+    return Refits(
+        ranges.unlink(ranges.link(flat) + factor @ (scheme.multipliers(token) @ sums)), np.int64(CONVERGED)
+    )
 
 
-def _unmoved(scores: Array, factor: Array, weights: Array, refit: Refits) -> Linearised:
-    return scores, factor
+def _unmoved(ranges: Ranges, scores: Array, factor: Array, weights: Array, refit: Refits) -> Linearised:
+    return scores, factor / ranges.slope(refit.flat)[:, None]
 
 
 def _replicate_errors(

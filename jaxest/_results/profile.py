@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxest._arrays import Array, is_traced
+from jaxest._arrays import Array
 from jaxest._inference.covariances import trusts_the_model
 from jaxest._inference.profiles import NoProfile, Profiler
 from jaxest._inference.reference import critical_value
@@ -20,6 +20,7 @@ from jaxest._results.result import Result, in_error_units, summary_frame
 from jaxest._results.state import State
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
+from jaxest._tracing.replicate import enclosing
 from jaxest._tracing.scope import float64
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Profile(Result):
             self._scales = np.ones(len(self.flat)) * origin.evidence().dispersion
         else:
             self._scales = self._linear.variance / (self._linear.factor**2).sum(1)
-            if not is_traced(self._scales) and np.isnan(self._scales).all():
+            if not enclosing() and np.isnan(self._scales).all():
                 raise ValueError(
                     f"The profile of {quoted(self.names)} cannot be rescaled by the sandwich, since there "
                     'is no Wald error. Use .with_cov("observed") for a likelihood, or the bootstrap.'

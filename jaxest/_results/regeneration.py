@@ -12,6 +12,7 @@ import numpy as np
 from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._inference.covariances import trusts_the_model
 from jaxest._inference.linearisation import Linearisation
+from jaxest._inputs.columns import Column
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._modelling.functions import Map, along_columns
@@ -23,6 +24,7 @@ from jaxest._resampling.simulations import Outcome, Simulation
 from jaxest._results.plans import skews
 from jaxest._results.simulation import responses, with_responses
 from jaxest._results.state import State
+from jaxest._sources.averaged import Averaged
 from jaxest._sources.origin import Origin, Recipe
 
 
@@ -55,6 +57,7 @@ class Regenerating:
     @classmethod
     def custom(cls, origin: Origin, key: Array, scheme: Callable) -> "Regenerating":
         recipe = origin.recipe("A scheme that draws data")
+        require_columns(*recipe.options)
         return cls(
             origin, recipe, key, bound_scheme(scheme, recipe.params(), recipe.tables), recipe.read, False
         )
@@ -67,6 +70,8 @@ class Regenerating:
             notes.append(
                 "The draws trust the model and are independent, which the fit's own errors do not assume."
             )
+        if isinstance(self.origin.source, Averaged):
+            notes.append("Only the responses are drawn, so the rows' own variation is left out.")
         return "Parametric", "each on responses drawn from the fitted model", notes
 
     def replicator(self, total: int) -> Replicator:
@@ -104,6 +109,14 @@ class Regenerating:
             return Outcome(state.replicate, state.code, len(state.linear.flat))
 
         return Simulation(self._data, analyse, self.key)
+
+
+def require_columns(*options: Any) -> None:
+    if any(np.ndim(given) or isinstance(given, Column) for given in options):
+        raise ValueError(
+            "Weights, clusters, groups or sigma were given as arrays, which would not follow the rows that "
+            "a scheme draws. Put them in columns, and pass their names."
+        )
 
 
 def bound_scheme(

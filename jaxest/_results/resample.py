@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxest._arrays import Array, is_traced
 from jaxest._inference.covariances import Cluster
+from jaxest._inference.wald import Ranges
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._inputs.wording import check_choice, check_count, listing, quoted
@@ -52,11 +53,13 @@ def read_plan(
             f"scheme={scheme!r} needs a smooth estimate, but {quoted(state.layout.names, barred)} is on a "
             'bound or at a kink. Use scheme="pairs".'
         )
-    return (
-        (Perturbing(origin, chosen, state.linear), ())
-        if isinstance(chosen, Wild)
-        else (Reweighting(origin, chosen), state.maps)
-    )
+    if not isinstance(chosen, Wild):
+        return Reweighting(origin, chosen), state.maps
+    parameters = origin.inputs.parameters  # the entries of a simplex or a matrix must move together
+    is_free = state.maps or parameters is None or parameters.is_box
+    return Perturbing(
+        origin, chosen, state.linear, state.ranges if is_free else Ranges.same(state.layout.size)
+    ), ()
 
 
 def draws_data(scheme: Any, cluster: Any, strata: Any) -> bool:

@@ -39,11 +39,9 @@ class _Block(NamedTuple):
     @property
     def place(self) -> dict[str, Any]:
         """Its levels in a table's index."""
-        values = {
-            name: v if np.isscalar(v) or v is None else getattr(v, "__name__", str(v))
-            for name, v in self.cell.values.items()
-        }
-        return values if self.method.name is None else values | {"method": self.method.name}
+        return (
+            self.cell.values if self.method.name is None else self.cell.values | {"method": self.method.name}
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -252,9 +250,8 @@ class Study(Result):
             ("Failed", "; ".join(failed) or "none"),
             ("Figures", "for 95% intervals and 5% tests of 0, with Monte Carlo errors in brackets"),
         ]
-        notes = list(
-            dict.fromkeys(note for cell in self._cells if cell.count for note in cell.simulation().notes())
-        )
+        said = (note for cell in self._cells if cell.count for note in cell.simulation().notes())
+        notes = list({note[:16]: note for note in said}.values())  # one of each kind
         if gaps:
             notes.append(f"{gaps:,} sound results lack an interval for some value, as on a bound.")
         if failed or gaps:

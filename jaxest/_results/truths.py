@@ -34,7 +34,14 @@ def matched(given: Any, methods: Sequence[Method], option: str, *, broadcast: bo
 
 def _matched(given: Any, method: Method, option: str, broadcast: bool) -> tuple[Array, set[str]]:
     """Also gives the paths that match nothing."""
-    items = {path: np.asarray(declared(leaf).value, float) for path, leaf in flatten(given, _is_numbers)[1]}
+    try:
+        items = {
+            path: np.asarray(declared(leaf).value, float) for path, leaf in flatten(given, _is_numbers)[1]
+        }
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{option} must hold numbers, shaped like the estimates, but is {given!r}."
+        ) from error
     labels, leaves = method.labels, method.leaves
     if isinstance(given, tuple) and all(not value.ndim for value in items.values()):
         items = {"": np.array(list(items.values()))}

@@ -23,6 +23,7 @@ class _Walk(NamedTuple):
     trial: Array
     best: Array
     value: Array
+    gradient: Array
     pivots: Array
     """Of the Hessian's Cholesky factor."""
     root: Array
@@ -45,26 +46,41 @@ def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
         error = 1.0 if problem.is_likelihood else spread.mean() ** 0.5
 
         inside = ((x > problem.lower) & (x < problem.upper)).all()
-        descended = inside & (found.value <= last.value + 1e-12 * found.magnitude)
-        is_firm = found.is_finite & (triangle.diagonal() > 1e-4).all()
+        is_firm, is_first = found.is_finite & (triangle.diagonal() > 1e-4).all(), last.steps == 0
+        fall, blur = last.value - found.value, 1e-12 * found.magnitude
+        most, least = last.gradient @ (last.best - x), found.gradient @ (last.best - x)
+        # Where the objective is not convex there may be several optima, and the full solver's is the answer.
+        is_convex = is_firm & (is_first | ((fall >= least - blur) & (fall <= most + blur)))
+        descended = inside & is_convex & (is_first | (fall >= most / 8 - blur))
         is_steady = abs(triangle.diagonal() * scale / last.pivots - 1).max() < limits.steadiness / 2
         # Where probabilities saturate, rounding can make the gradient zero and the curvature constant.
         is_live = (spread > 1e-6 * found.magnitude / problem.total_weight).all()
-        settled = descended & is_firm & is_steady & is_live & (norm(slope) < limits.tol * error)
+        settled = descended & is_steady & is_live & (norm(slope) < limits.tol * error)
 
         # Some library derivatives are wrong at one exact point, so no step lands on one.
         target = x - root @ (slope + 1e-10 * error * generic_vector(k) * ~settled)
         ahead = last._replace(
-            trial=target, best=x, value=found.value, pivots=triangle.diagonal() * scale, root=root
+            trial=target,
+            best=x,
+            value=found.value,
+            gradient=found.gradient,
+            pivots=triangle.diagonal() * scale,
+            root=root,
         )
         back = last._replace(trial=(x + last.best) / 2)
         # A shortened step for a sum of squares could cross a pole, which the full solver guards against.
-        may_go_on = jnp.where(descended, is_firm, (last.steps > 0) & (not problem.is_sum_of_squares))
-        proceed = may_go_on & ~settled & (last.steps + 1 < jnp.minimum(limits.max_steps, _MOST_STEPS))
+        may_shorten = ~is_first & (is_convex | ~inside | ~found.is_finite) & (not problem.is_sum_of_squares)
+        proceed = (
+            (descended | may_shorten)
+            & ~settled
+            & (last.steps + 1 < jnp.minimum(limits.max_steps, _MOST_STEPS))
+        )
         return choose(descended, ahead, back)._replace(steps=last.steps + 1, proceed=proceed, settled=settled)
 
     x, yes = nudged(problem, start), jnp.array(True)
-    first = _Walk(x, x, jnp.full((), jnp.inf, float), jnp.zeros(k), 0 * eye, jnp.zeros((), int), yes, ~yes)
+    first = _Walk(
+        x, x, jnp.full((), jnp.inf, float), jnp.zeros(k), jnp.zeros(k), 0 * eye, jnp.zeros((), int), yes, ~yes
+    )
     last = lax.while_loop(lambda walk: walk.proceed, advance, first)
     (flat, jacobian), nowhere = through_chart(problem, last.trial), jnp.zeros(k, bool)
     return Solution(

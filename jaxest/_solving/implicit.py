@@ -10,7 +10,7 @@ from jaxest._arrays import Array
 from jaxest._solving.gauss_newton import approach
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, along
-from jaxest._solving.solve import solve
+from jaxest._solving.solve import solve_with_retries
 from jaxest._solving.verdict import CONVERGED, Solution
 
 
@@ -18,7 +18,9 @@ from jaxest._solving.verdict import CONVERGED, Solution
 def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
     """`solve`, with derivatives of any order in the data, the weights and the model's closure."""
     frozen, start = lax.stop_gradient((problem, start))
-    found = solve(frozen, approach(frozen, start) if problem.is_sum_of_squares else start, limits)
+    found = solve_with_retries(
+        frozen, start, approach(frozen, start) if problem.is_sum_of_squares else start, limits
+    )
     valid = (found.status == CONVERGED) & ~found.at_kink.any()
     root, k = jnp.nan_to_num(found.root), len(start)
 

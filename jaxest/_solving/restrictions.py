@@ -15,7 +15,7 @@ from jaxest._arrays import Array, choose, is_traced, namespace, norm, to_host, w
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, along, evaluate
 from jaxest._solving.quadratic import first_frame
-from jaxest._solving.solve import solve
+from jaxest._solving.solve import solve, solve_compiled
 from jaxest._solving.steps import locate
 from jaxest._solving.verdict import Solution
 
@@ -78,11 +78,8 @@ def linearised(problem: Problem, fn: Callable[[Array], Array], x: Array, axes: A
     return to_host(_linearised(problem, fn, x, axes))
 
 
-_solve_traced = jax.jit(solve)
-
-
 def pull(problem: Problem, spring: Spring, start: Array, limits: Limits) -> Pulled:
-    found = (_solve_traced if is_traced(start) else solve)(
+    found = (solve_compiled if is_traced(start) else solve)(
         dataclasses.replace(problem, spring=spring), start, limits
     )
     values = linearised(problem, spring.fn, found.x, np.eye(len(start)))[0]

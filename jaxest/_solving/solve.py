@@ -1,12 +1,15 @@
 """The solver from start to verdict."""
 
-from jaxest._arrays import Array, choose, cond, namespace
+import jax
+import jax.numpy as jnp
+
+from jaxest._arrays import Array, choose, cond, is_traced, namespace, while_loop
 from jaxest._solving.newton import Limits, Search, Stop, newton
 from jaxest._solving.nonsmooth import finish_at_kinks, search_along_walls
 from jaxest._solving.opening import usable_start
 from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.steps import generic_vector, keep_inside, locate
-from jaxest._solving.verdict import Solution, judge
+from jaxest._solving.verdict import CONVERGED, Solution, judge
 
 
 def solve(problem: Problem, start: Array, limits: Limits) -> Solution:
@@ -19,6 +22,39 @@ def solve(problem: Problem, start: Array, limits: Limits) -> Solution:
         search, at_kink = finish_at_kinks(problem, search, at_kink)
     search = cond(_may_be_plateau(search) & ~at_kink.any(), lambda: _probed(problem, search), lambda: search)
     return judge(problem, search, at_kink, limits)
+
+
+solve_compiled = jax.jit(solve)
+
+
+def solve_with_retries(problem: Problem, start: Array, closer: Array, limits: Limits) -> Solution:
+    """From `closer`. While a scale is far off, other parameters can stray onto a plateau.
+
+    If the search fails, those go back to their `start`, and then to 0.
+    """
+    xp, traced = namespace(start, closer), is_traced(start, closer)
+    origin = xp.where(xp.isinf(problem.lower) & xp.isinf(problem.upper), 0.0, start)
+
+    def strayed(found: Solution) -> Array:
+        return abs(found.jacobian).T @ found.undetermined > 0
+
+    def is_open(state: tuple[Solution, Array]) -> Array:
+        found, tries = state
+        most = 2 + (strayed(found) & (start != origin)).any()
+        return (tries == 0) | ((found.status != CONVERGED) & ~strayed(found).all() & (tries < most))
+
+    def attempt(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        found, tries = state
+        reset = xp.where(strayed(found), xp.where(tries == 1, start, origin), found.near)
+        again = (solve_compiled if traced else solve)(problem, xp.where(tries == 0, closer, reset), limits)
+        is_better = (tries == 0) | ((again.status == CONVERGED) & (again.value < found.value))
+        return choose(is_better, again, found), tries + 1
+
+    if not traced:
+        return while_loop(is_open, attempt, (solve(problem, closer, limits), 1))[0]
+    # The first search is inside the loop too, so that the solver is compiled once.
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve_compiled, problem, closer, limits))
+    return jax.lax.while_loop(is_open, attempt, (blank, 0))[0]
 
 
 def _may_be_plateau(search: Search) -> Array:

@@ -10,7 +10,7 @@ from jaxest._solving.hurried import solve_hurried
 from jaxest._solving.implicit import solve_traced
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, evaluate
-from jaxest._solving.solve import solve
+from jaxest._solving.solve import solve_with_retries
 from jaxest._solving.verdict import CONVERGED, Solution
 from jaxest._tracing.replicate import listening
 
@@ -27,7 +27,7 @@ def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
         if traced:
             return solve_traced(problem, start, limits)
         closer = approach(problem, start) if problem.is_sum_of_squares else head_start(problem, start, limits)
-        return _retried(problem, start, limits, solve(problem, closer, limits))
+        return solve_with_retries(problem, start, closer, limits)
 
     if len(starts) == 1:
         return from_start(starts[0])
@@ -37,19 +37,6 @@ def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
     # Of equal optima, such as mirror images, the earliest wins.
     best = (values <= values.min() + 1e-10 * abs(values.min())).argmax()
     return jax.tree.map(lambda leaf: leaf[best], solutions)
-
-
-def _retried(problem: Problem, start: Array, limits: Limits, found: Solution) -> Solution:
-    """While a scale is far off, other parameters can stray onto a plateau. Resets those and tries again."""
-    strayed = abs(found.jacobian).T @ found.undetermined > 0
-    if found.status == CONVERGED or strayed.all():
-        return found
-    origin = np.where(np.isinf(problem.lower) & np.isinf(problem.upper), 0.0, start)
-    for home in [start] if (start == origin)[strayed].all() else [start, origin]:
-        again = solve(problem, np.where(strayed, home, found.near), limits)
-        if again.status == CONVERGED and again.value < found.value:
-            return again
-    return found
 
 
 def scattered_starts(problem: Problem, start: Array, count: int) -> Array:

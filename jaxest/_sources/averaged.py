@@ -11,11 +11,13 @@ from jax.tree_util import Partial
 from jaxest._arrays import Array, namespace, norm, to_host
 from jaxest._inference.evidence import Evidence, JointEvidence
 from jaxest._inputs.sampling import Placement, Sampling
+from jaxest._modelling.functions import at_failure
 from jaxest._modelling.rows import Means
 from jaxest._resampling.refits import Refits, mapped
 from jaxest._resampling.runs import Replicator
 from jaxest._resampling.schemes import Scheme
 from jaxest._solving.problem import along
+from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.origin import Linearised, Origin
 
 
@@ -85,7 +87,9 @@ _shares = jax.jit(Means.shares)
 
 
 def _replicate(means: Means, weights: Array, refit: Refits) -> Refits:
-    return Refits(dataclasses.replace(means, weights=weights)(refit.flat), refit.status, refit)
+    means, is_sound = dataclasses.replace(means, weights=weights), refit.status == CONVERGED
+    flat = jax.lax.cond(is_sound, lambda: means(refit.flat), lambda: at_failure(means, refit.flat))
+    return Refits(flat, refit.status, refit)
 
 
 def _linearised(fit: Partial, means: Means, weights: Array, refit: Refits) -> Linearised:

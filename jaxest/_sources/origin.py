@@ -41,6 +41,8 @@ class Recipe(NamedTuple):
     """What other data would be drawn at."""
     remake: Callable[..., Any]
     """From the origin and the new tables to a `State`."""
+    options: tuple[Any, ...]
+    """Those that name a column or hold one."""
     model: "Origin | None" = None
     """The fit that `params` belong to, if that is not the origin itself."""
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from jaxest._arrays import Array, PyTree, is_traced, to_host
@@ -16,7 +15,7 @@ from jaxest._inputs.coding import Design
 from jaxest._inputs.trees import flatten
 from jaxest._tracing.blocks import block_length, on_cpu
 from jaxest._tracing.capture import Captured, Program, capture_as_it_is
-from jaxest._tracing.devices import LAPACK, each_wanted, power_of_two
+from jaxest._tracing.devices import LAPACK, each_wanted, power_of_two, room
 from jaxest._tracing.fresh import trace
 from jaxest._tracing.jaxprs import (
     CONTROL_FLOW,
@@ -29,15 +28,11 @@ from jaxest._tracing.jaxprs import (
     run,
     variables,
 )
+from jaxest._tracing.repeatable import require_repeatable
 from jaxest._tracing.swaps import faster_on_cpu
 
 NUMBER = jax.ShapeDtypeStruct((), np.int64)
-_CALLBACKS = frozenset({"pure_callback", "io_callback"})
 _DRAWN = object()
-
-
-class Unrepeatable(Exception):
-    """A function draws from a generator outside JAX, so one trace cannot stand for every replicate."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +58,9 @@ class Draws:
 
         closed = trace(traced_leaves, NUMBER)
         (structure, leaves, matrices), jaxpr = seen[-1], closed.jaxpr
-        if not is_ours and not _are_equal(
-            (capture_as_it_is(trace(traced_leaves, NUMBER)).closure, seen[-1][1]),
-            (capture_as_it_is(closed).closure, leaves),
-        ):
-            raise Unrepeatable("The data come from a random generator other than the key.")
+        if not is_ours:
+            again = trace(traced_leaves, NUMBER)
+            require_repeatable((capture_as_it_is(closed), leaves), (capture_as_it_is(again), seen[-1][1]))
         moving = moved_by(jaxpr, jaxpr.invars[0])
         drawn = [var for var in variables(jaxpr.outvars) if var in moving]
         still = [atom for atom in jaxpr.outvars if not any(atom is var for var in drawn)]
@@ -91,46 +84,40 @@ class Draws:
         return [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in self.fn.program.closed.out_avals]
 
 
-def _are_equal(first: PyTree, second: PyTree) -> bool:
-    def same(a: Any, b: Any) -> bool:
-        if (
-            a is b
-            or is_traced(a, b)
-            or jax.dtypes.issubdtype(getattr(a, "dtype", float), jax.dtypes.prng_key)
-        ):
-            return True
-        a, b = np.asarray(a), np.asarray(b)
-        return (
-            a.shape == b.shape and (a.astype(str) == b.astype(str)).all()
-            if a.dtype == object
-            else a.tobytes() == b.tobytes()
-        )
-
-    firsts, seconds = jax.tree.leaves(first), jax.tree.leaves(second)
-    return len(firsts) == len(seconds) and all(map(same, firsts, seconds))
-
-
 @functools.lru_cache(maxsize=256)
 def _primitives(program: Program) -> frozenset[str]:
     return frozenset(eqn.primitive.name for eqn in every_equation(program.closed.jaxpr))
 
 
 @functools.lru_cache(maxsize=256)
-def largest_array(program: Program) -> int:
+def _largest_array(program: Program) -> int:
     return max(
         (aval(var).size for eqn in every_equation(program.closed.jaxpr) for var in eqn.outvars), default=1
     )
 
 
-def is_light(*programs: Captured) -> bool:
+def _is_light(*programs: Captured) -> bool:
     """Whether they have no loops and no library calls, so that a replicate costs about its arrays' size."""
-    return not any(_primitives(fn.program) & (CONTROL_FLOW | LAPACK | _CALLBACKS) for fn in programs)
+    return not any(_primitives(fn.program) & (CONTROL_FLOW | LAPACK) for fn in programs)
+
+
+def refuse_callbacks(*programs: Captured) -> None:
+    if any(_primitives(fn.program) & {"pure_callback", "io_callback"} for fn in programs):
+        raise TypeError("A callback would run outside the float64 scope.")
+
+
+def batch_size(draw: Captured, analyse: Captured, *, is_long: bool) -> int:
+    """On a CPU it is also small enough that an interrupt need not wait."""
+    largest = max(_largest_array(fn.program) for fn in (draw, analyse))
+    if on_cpu() and _is_light(draw, analyse):  # it is taken in blocks that fit the cache
+        return power_of_two(min(2**13, room() // (2 * largest)))
+    return power_of_two(min(2**13 if not on_cpu() else 4 if is_long else 256, room() // (16 * largest)))
 
 
 def on_batch(draw: Captured, analyse: Captured, wanted: Array, numbers: Array) -> Array:
-    if not (on_cpu() and is_light(draw, analyse)):
+    if not (on_cpu() and _is_light(draw, analyse)):
         return _side_by_side(draw, analyse, wanted, numbers)
-    largest = max(largest_array(fn.program) for fn in (draw, analyse))
+    largest = max(_largest_array(fn.program) for fn in (draw, analyse))
     block = math.gcd(len(numbers), power_of_two(block_length(largest)))
     wanted, numbers = wanted.reshape(-1, block), numbers.reshape(-1, block)
     found = each_wanted(functools.partial(_side_by_side, draw, analyse), wanted[:, 0], wanted, numbers)
@@ -146,9 +133,7 @@ def _side_by_side(draw: Captured, analyse: Captured, wanted: Array, numbers: Arr
     def analysed(rule: Callable, *inputs: Array) -> Array:
         return evaluate(analyse.program.closed, [*analyse.closure, *inputs], rule)[0]
 
-    data = lax.map(drawn, numbers) if _primitives(draw.program) & _CALLBACKS else jax.vmap(drawn)(numbers)
-    if _primitives(analyse.program) & _CALLBACKS:
-        return lax.map(lambda own: analysed(bind, *own), (numbers, *data))
-    if not is_light(analyse):
+    data = jax.vmap(drawn)(numbers)
+    if not _is_light(analyse):
         return each_wanted(functools.partial(analysed, bind), wanted, numbers, *data)
     return jax.vmap(functools.partial(analysed, faster_on_cpu if on_cpu() else bind))(numbers, *data)

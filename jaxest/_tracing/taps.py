@@ -55,7 +55,7 @@ class Taps:
         known = _inputs(model, None, row)
         for var in self.cut:
             parts = [next(scalars) for _ in range(_size(var))]
-            known[var] = jnp.stack(parts).reshape(aval(var).shape) if aval(var).shape else parts[0]
+            known[var] = jnp.array(parts, float).reshape(aval(var).shape) if aval(var).shape else parts[0]
         return run(needed_for(jaxpr.eqns, jaxpr.outvars, self.cut), known, jaxpr.outvars)[0]
 
 

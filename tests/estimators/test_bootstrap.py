@@ -156,3 +156,13 @@ def test_a_scheme_of_the_users_own_gets_the_statistic():
 def test_bad_requests(statistic, options, message):
     with pytest.raises(ValueError, match=message):
         jx.bootstrap(statistic, Y, 20, **options)
+
+
+def test_samples_of_different_sizes_are_refused():
+    with pytest.raises(ValueError, match="as strata="):
+        jx.bootstrap(lambda d: d[0].mean() - d[1].mean(), (Y, Y[:10]))
+
+
+def test_a_series_is_matched_by_label():
+    boot = jx.bootstrap(lambda d: d["arm"].value_counts(), FRAME, 20)
+    assert_allclose(boot.replicates[:, 0], [boot.weights(i)[::2].sum() for i in range(20)])

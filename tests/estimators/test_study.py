@@ -156,6 +156,8 @@ def test_a_generator_outside_jax_is_not_frozen_by_tracing():
     rng = np.random.default_rng(0)
     study = jx.study(lambda key: rng.normal(size=4) + 0 * normals(key, 4), np.mean, 0.0, 1000)
     assert_within_error(study.summary(), "sd", 0.5)
+    noisy = jx.study(normals, lambda y: y[0] + rng.normal(), 0.0, 1000)
+    assert_within_error(noisy.summary(), "sd", 2**0.5)
 
 
 def test_an_interrupted_study_keeps_its_cells():
@@ -196,3 +198,37 @@ def test_an_interrupted_study_keeps_its_cells():
 def test_mistakes_raise(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         jx.study(*arguments, 4, **options)
+
+
+def test_a_rare_draw_from_outside_jax_is_not_frozen():
+    rng = np.random.default_rng(0)
+    study = jx.study(lambda key: normals(key, 1) + 10 * (rng.random() < 0.1), jnp.mean, 1.0, 1000)
+    assert_within_error(study.summary(), "bias", 0)
+
+
+@pytest.mark.parametrize("mean", [jnp.mean, lambda y: np.asarray(y).mean()])
+def test_a_changed_function_cannot_extend_a_study(mean):
+    effect = 0.3
+    study = jx.study(lambda key: normals(key, effect=effect), mean, 0.3, 4)
+    effect = 10.0
+    with pytest.raises(ValueError, match="have changed"):
+        study.extend(4)
+
+
+def test_with_several_optima_each_replicate_finds_its_own_fits():
+    def generate(key):
+        x = jnp.linspace(0, 6, 12)
+        return {"x": x, "y": jnp.sin(1.3 * x) + 0.8 * normals(key, 12)}
+
+    def estimate(data):
+        return jx.m_estimate(lambda p, row: (row["y"] - jnp.sin(p * row["x"])) ** 2, 1.05, data)
+
+    alone = [estimate(data_of(generate, i)).params for i in range(150)]
+    assert_allclose(
+        jx.study(generate, estimate, 1.3, 150, progress=False).estimates["theta"], alone, atol=1e-6
+    )
+
+
+def test_results_must_not_be_nested():
+    with pytest.raises(TypeError, match="flat dict"):
+        jx.study(normals, lambda y: [jx.Estimate(y[0], 1.0)], None, 2)

@@ -46,3 +46,14 @@ def test_the_parametric_test_of_a_variance_on_its_bound_is_exact():
     assert (test._replicates < 1e-6).mean() == pytest.approx(stats.chi2.cdf(6, 6), abs=0.015)
     with pytest.raises(ValueError, match="on a bound"):
         fit.bootstrap_test(lambda t: t, scheme="wild")
+
+
+def test_the_wild_test_rejects_distant_nulls_when_the_scale_is_free():
+    fit = jx.mle(
+        lambda p, row: jax.scipy.stats.norm.logpdf(row["y"], row["x"] @ p[:2], jax.numpy.exp(p[2])),
+        np.zeros(3),
+        DATA,
+    )
+    for null in (0.9, 0.0, -3.0):
+        test = fit.bootstrap_test(lambda p, null=null: p[1] - null, cluster="g")
+        assert test.statistic == pytest.approx(clustered_t(Y, null) ** 2, rel=1e-6) and test.p_value < 0.01

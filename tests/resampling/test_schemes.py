@@ -1,6 +1,7 @@
 """Every scheme on every kind of estimate, against least squares by hand."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxest as jx
+from jaxest._resampling import schemes
+from jaxest._resampling.units import Units
 from tests.models import D1, unit_normal
 from tests.results.test_grid import DATA, ESTIMATORS, X, least_squares
 
@@ -202,3 +205,71 @@ def test_schemes_that_need_smoothness_refuse_a_median():
             fit.bootstrap(scheme=scheme)
     with pytest.raises(ValueError, match="no bca interval"):
         jx.estimate(least_squares, DATA).bootstrap(scheme="jackknife").conf_int(method="bca")
+
+
+def test_small_strata_keep_their_weight():
+    strata, y = np.arange(600) // 2, np.random.default_rng(0).normal(size=600) + np.arange(600) // 2
+    estimate, exact = (
+        jx.estimate(lambda y, w: w @ y / w.sum(), y),
+        np.sqrt(((y[::2] - y[1::2]) ** 2).sum()) / 600,
+    )
+    assert estimate.bootstrap(599, "jackknife", strata=strata).se == pytest.approx(exact, rel=0.01)
+    assert estimate.bootstrap(2000, "poisson", strata=strata).se < exact
+    with pytest.raises(ValueError, match="reweight the rest"):
+        jx.bootstrap(jnp.mean, y, scheme="jackknife", strata=strata)
+    y, strata = y[:40], strata[:40] // 2
+    plain, fitted = (
+        jx.bootstrap(lambda y, w: w @ y / w.sum(), y, 99, strata=strata),
+        mean_of(y).bootstrap(99, strata=strata),
+    )
+    assert_allclose(plain.conf_int(method="studentized"), fitted.conf_int(method="studentized"), rtol=1e-6)
+
+
+def test_the_jackknife_interval_of_a_total_is_around_it():
+    assert jx.bootstrap(jnp.sum, Y, scheme="jackknife").conf_int().mean() == pytest.approx(Y.sum())
+
+
+def test_wild_replicates_move_on_the_scale_given():
+    fit = made("`mle`")
+    assert_allclose(
+        fit.delta(jnp.exp, "log").bootstrap(50, "wild").replicates,
+        np.exp(fit.bootstrap(50, "wild").replicates),
+    )
+
+
+def test_a_level_that_is_not_drawn_spoils_only_what_depends_on_it():
+    data = {"x": np.c_[X, np.arange(60) == 0], "y": Y}
+    fit = jx.nls(lambda b, row: row["x"] @ b, np.zeros(3), data, response="y")
+    boot = fit.bootstrap(12)
+    lost = np.isnan(boot.replicates[:, 2])
+    rows = boot.delta(lambda b: [data["x"][:2] @ b, b[2] > -100]).replicates
+    assert lost.any() and (np.isnan(rows) == np.outer(lost, [1, 0, 1])).all()
+    assert_allclose(rows[:, 1], boot.replicates[:, :2] @ X[1])
+    means = fit.average(lambda b, row: row["x"] @ b).bootstrap(12).replicates[:, 0]
+    assert_allclose(means, [boot.weights(i) @ Y / 60 for i in range(12)], atol=1e-4)
+
+
+def test_an_indexed_parameter_beside_a_fixed_one():
+    init = {"m": np.zeros(3), "sd": jx.fixed(1.0)}
+    boot = jx.mle(
+        lambda p, row: -(((row["y"] - p["m"][row["g"]]) / p["sd"]) ** 2) / 2, init, {"y": Y, "g": STRATA}
+    ).bootstrap(5)
+    assert_allclose(
+        boot.replicates[3],
+        np.bincount(STRATA, boot.weights(3) * Y) / np.bincount(STRATA, boot.weights(3)),
+        atol=1e-5,
+    )
+
+
+def test_a_scheme_refuses_weights_that_would_not_follow_their_rows():
+    with pytest.raises(ValueError, match="Put them in columns"):
+        mean_of(D1, prob_weights=[1, 2, 3, 4]).bootstrap(
+            10, lambda key, m, y: jax.random.choice(key, y, (4,))
+        )
+
+
+def test_compiled_code_tells_the_schemes_apart():
+    units, key = Units("rows", 5), np.zeros(2, np.uint32)
+    every = [kind(units, key) for kind in (schemes.Pairs, schemes.Bayesian, schemes.Poisson, schemes.Wild)]
+    every += [kind.of(units, key, 5) for kind in (schemes.Folds, schemes.Jackknife)]
+    assert all(first != second for first, second in itertools.combinations(map(jax.tree.structure, every), 2))
