@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import jax
 import matplotlib
 import pytest
@@ -23,3 +26,12 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_compiled_code():
+    """Compiled programs take memory maps, and Linux aborts a process that has 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()

@@ -55,12 +55,8 @@ def bootstrap(
     """
     table, key, scheme = Table(data), read_seed(seed), "pairs" if scheme is None else scheme
     options = {"freq_weights": freq_weights, "prob_weights": prob_weights, "missing": missing}
-    reader, layout, flat = _read(
-        statistic,
-        table,
-        options,
-        [] if cluster is None else cluster.columns if isinstance(cluster, Cluster) else [cluster],
-    )
+    labels = () if cluster is None else cluster.columns if isinstance(cluster, Cluster) else [cluster]
+    reader, layout, flat = _read(statistic, table, options, labels)
     obstacle = "The statistic needs the frame's own methods." if reader.form == "native" else None
 
     if draws_data(scheme, cluster, strata):

@@ -24,7 +24,7 @@ from jaxest._modelling.model import untraceable
 from jaxest._modelling.whole_data import Watched, whole_data
 from jaxest._results.estimate import Estimate
 from jaxest._results.fit import FitError
-from jaxest._results.result import Result
+from jaxest._results.result import holds_results
 from jaxest._results.state import State
 from jaxest._results.statistics import linearised
 from jaxest._solving.verdict import CONVERGED, STATUSES, first_failure
@@ -135,10 +135,7 @@ def _traced(statistic: Callable, table: Table, rows: Sampling, groups: Array | N
     def packed(data: Any, weights: Array) -> Array:
         with inner_fits.recorded() as record:
             result = statistic(data, weights if groups is None else weights[groups])
-        if any(
-            isinstance(leaf, Result)
-            for leaf in jax.tree.leaves(result, lambda node: isinstance(node, Result))
-        ):
+        if holds_results(result):
             raise TypeError(
                 "The statistic returns a fit or another result. Return numbers, such as its .params."
             )

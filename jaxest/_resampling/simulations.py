@@ -18,7 +18,7 @@ from jaxest._arrays import Array, PyTree, map_rows, namespace, transformed
 from jaxest._resampling.refits import RAISED, Refits
 from jaxest._resampling.runs import Replicator, check_interrupt
 from jaxest._solving.verdict import CONVERGED, NONFINITE, first_failure
-from jaxest._tracing.capture import Captured, capture_as_it_is
+from jaxest._tracing.capture import Captured, capture_as_it_is, used_inputs
 from jaxest._tracing.devices import Kernel, in_chunks, replicated
 from jaxest._tracing.fresh import trace
 from jaxest._tracing.repeatable import are_same, generators_untouched, require_repeatable
@@ -93,7 +93,7 @@ class Simulation:
 
     def replicator(self, total: int) -> Replicator:
         if self._has_run:
-            self._require_unchanged()
+            self.require_unchanged()
         self._has_run = True
         if self.obstacle is not None:
             return Replicator(
@@ -135,8 +135,10 @@ class Simulation:
             ):
                 packed[i] = row
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         """Some replicates call the functions themselves, and would see a global that has changed since."""
+        if transformed():
+            return
         if self.obstacle is None:
             then, now = self._first.programs, self._compiled(self._hurry).programs
             is_same = [fn.program for fn in then] == [fn.program for fn in now] and are_same(then, now)
@@ -148,6 +150,14 @@ class Simulation:
                 "The functions, or values that they refer to, have changed since the first run. Start a "
                 "new one."
             )
+
+    @property
+    def ignores_data(self) -> bool:
+        """As far as a trace shows."""
+        if self.obstacle is not None:
+            return False
+        program = self._first.programs[1].program
+        return not any(used_inputs(program.closed)[program.closure_size + 1 :])
 
     def explain_total_failure(self, found: Refits) -> None:
         """Compiled replicates cannot say what is wrong. If none is sound, the first runs where it can."""

@@ -326,6 +326,10 @@ class Bootstrap(Result):
                     "Bias and errors use the finite replicates only. Quantile intervals use all of them, "
                     "and count an undetermined one against each end."
                 )
+        if (still := (self.replicates == self.replicates[0]).all(0)).any():
+            notes.append(
+                f"The same in every replicate, so the interval means nothing: {marked(self.names, still)}."
+            )
         if np.any(is_plain):
             notes.append(f"Percentile interval, since BCa is not defined: {marked(self.names, is_plain)}.")
         if origin is not None and np.any(origin.source.on_bound):

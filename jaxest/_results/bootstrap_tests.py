@@ -56,12 +56,7 @@ def bootstrap_test(
     """`null` is a smaller fit's state, or the restrictions."""
     check_count("replicates", count, least=2)
     if scheme is None:
-        is_modelled = tester.source.law is not None and trusts_the_model(tester.origin.covariance)
-        scheme = (
-            "parametric"
-            if is_modelled and cluster is None and not tester.origin.sampling.repeats_rows
-            else "wild"
-        )
+        scheme = "parametric" if cluster is None and _can_be_trusted_to_draw(tester) else "wild"
     check_choice("scheme", scheme, ["wild", "parametric"])
     if isinstance(null, State):
         (found, df, _), hypothesis = nested_null(tester, state, null), SMALLER_HOLDS
@@ -84,15 +79,21 @@ def bootstrap_test(
         drawn = _wild(tester, found, df, cluster, key, run)
 
     # A failed replicate counts against rejection, as does a tie.
-    xp, statistic, total = (
-        namespace(drawn.statistic, drawn.replicates),
-        drawn.statistic,
-        len(drawn.replicates),
-    )
+    statistic, total = drawn.statistic, len(drawn.replicates)
+    xp = namespace(statistic, drawn.replicates)
     p_value = (1 + (~(drawn.replicates < statistic - 1e-6 * (1 + statistic))).sum()) / (1 + total)
     outcome = Outcome(statistic, df, xp.where(xp.isnan(statistic), np.nan, p_value)[()], np.float64(np.inf))
     reference = f"{total:,} replicates under the null, {drawn.sentence}"
     return Test(outcome, drawn.name, hypothesis, tuple(drawn.notes), reference, drawn.replicates)
+
+
+def _can_be_trusted_to_draw(tester: Tester) -> bool:
+    origin = tester.origin
+    return (
+        tester.source.law is not None
+        and trusts_the_model(origin.covariance)
+        and not origin.sampling.repeats_rows
+    )
 
 
 def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: Callable) -> _Drawn:
@@ -117,22 +118,10 @@ def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: 
         raise ValueError(
             f"{df} restrictions cannot be tested on {units.count} {units.noun}. Test fewer at once."
         )
-    evidence: Evidence
-    if source.law is not None:
-        evidence, factor, _ = tester.at_null(null, held)
-        scores = evidence.scores
-    else:  # the observed information can be singular at a distant null, so it is the estimate's
-        flat, basis = through_chart(source.problem, null.near)[0], source.solution.jacobian @ source.root
-        uncharted = dataclasses.replace(source, problem=dataclasses.replace(source.problem, chart=None))
-        evidence, scores = origin.evidence(), uncharted.evidence_at(flat, basis, origin.sampling).scores
-        factor = linearised(uncharted.problem, null.fn, flat, basis)[1]
-    statistic, scheme = (
-        WildStatistic.of(scores, evidence if "leverage" in source.offers else None, factor, units),
-        Wild(units, key),
-    )
-    observed = to_host(jax.jit(WildStatistic.at)(statistic, np.ones(units.count))) * namespace(pinned).where(
-        pinned.any(), np.nan, 1.0
-    )
+    scores, evidence, factor = _linearised_at(tester, null, held)
+    statistic = WildStatistic.of(scores, evidence if "leverage" in source.offers else None, factor, units)
+    observed, scheme = to_host(_at_multipliers(statistic, np.ones(units.count))), Wild(units, key)
+    observed = namespace(pinned, observed).where(pinned.any(), np.nan, observed)[()]
     if not is_traced(observed) and not np.isfinite(observed):
         raise ValueError(
             "There is no wild test, since the information or the scores' variance is singular under the "
@@ -140,6 +129,21 @@ def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: 
         )
     replicates = run(by_token(Partial(WildStatistic.__call__, statistic), scheme))
     return _Drawn("Wild bootstrap", observed, replicates, *scheme_words(scheme)[1:])
+
+
+_at_multipliers = jax.jit(WildStatistic.at)
+
+
+def _linearised_at(tester: Tester, null: Null, held: Array) -> tuple[Array, Evidence, Array]:
+    """The scores under the null, evidence of the units' information, and the restrictions' derivatives."""
+    origin, source = tester.origin, tester.source
+    if source.law is not None:
+        evidence, factor, _ = tester.at_null(null, held)
+        return evidence.scores, evidence, factor
+    # The observed information can be singular at a distant null, so it is the estimate's.
+    flat, basis = through_chart(source.problem, null.near)[0], source.solution.jacobian @ source.root
+    scores = source.uncharted.evidence_at(flat, basis, origin.sampling).scores
+    return scores, origin.evidence(), linearised(source.uncharted.problem, null.fn, flat, basis)[1]
 
 
 def _parametric(tester: Tester, null: State | Null, key: Array, count: int, run: Callable) -> _Drawn:

@@ -172,9 +172,7 @@ class Tester:
         stuck = whitening(axes * held[:, None])[0] @ (axes * held[:, None])
         # Away from an optimum, a chart's own curvature would enter the observed information.
         flat, jacobian = through_chart(self.source.problem, null.near)
-        source = dataclasses.replace(
-            self.source, problem=dataclasses.replace(self.source.problem, chart=None)
-        )
+        source = self.source.uncharted
         basis, filler = jacobian @ (axes - axes @ stuck.T @ stuck), self.around.unit * stuck.T @ stuck
 
         gradient, observed, outer = source.curvature_at(flat, basis)

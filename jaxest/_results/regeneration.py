@@ -92,6 +92,7 @@ class Regenerating:
                 found = found.mapped(functools.partial(along_columns, fn))
             return found.se
 
+        self._simulation.require_unchanged()
         simulation = Simulation(self._data, lambda data: Outcome(errors(self.read(data)), 0, ()), self.key)
         count = len(refits.flat)
         return errors(self.recipe.tables), run(simulation.replicator(count), range(count)).flat

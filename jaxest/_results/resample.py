@@ -18,6 +18,8 @@ from jaxest._results.plans import Perturbing, Plan, Reweighting
 from jaxest._results.regeneration import Regenerating
 from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED
+from jaxest._sources.optimum import Optimum
+from jaxest._tracing.replicate import enclosing
 
 _REPLICATES = 2000
 _BY_NAME: dict[str, Callable[[Units, Array], Scheme]] = {
@@ -35,6 +37,7 @@ def read_plan(
     origin = state.origin
     assert origin is not None
     if draws_data(scheme, cluster, strata):
+        _require_as_made(state)
         if callable(scheme):
             return Regenerating.custom(origin, key, scheme), state.maps
         return Regenerating.parametric(origin, key), state.maps
@@ -60,6 +63,20 @@ def read_plan(
     return Perturbing(
         origin, chosen, state.linear, state.ranges if is_free else Ranges.same(state.layout.size)
     ), ()
+
+
+def _require_as_made(state: State) -> None:
+    """A fit keeps its model as traced, but a statistic or an average is traced again on the new data."""
+    origin, flat = state.origin, state.linear.flat
+    if origin is None or isinstance(origin.source, Optimum) or is_traced(flat) or enclosing():
+        return
+    again = state.remade(
+        origin.recipe("A scheme that draws data").tables, "A scheme that draws data"
+    ).linear.flat
+    if (abs(again - flat) > 1e-3 * state.linear.se + 1e-9 * abs(flat)).any():
+        raise ValueError(
+            "The function, or a value that it refers to, has changed since the estimate. Make that again."
+        )
 
 
 def draws_data(scheme: Any, cluster: Any, strata: Any) -> bool:

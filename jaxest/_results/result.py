@@ -4,6 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxest._arrays import Array, is_traced
@@ -70,3 +71,9 @@ def plain(value: Array) -> Any:
     if is_traced(value):
         return value
     return np.asarray(value).item() if np.ndim(value) == 0 else np.asarray(value)
+
+
+def holds_results(tree: Any) -> bool:
+    return any(
+        isinstance(leaf, Result) for leaf in jax.tree.leaves(tree, lambda node: isinstance(node, Result))
+    )

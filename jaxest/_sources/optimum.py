@@ -87,6 +87,11 @@ class Optimum:
         """Of the inverse of the bread, in the solver's coordinates."""
         return self.solution.root
 
+    @property
+    def uncharted(self) -> Self:
+        """With the problem in the flat parameters, for derivatives away from the optimum."""
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, chart=None))
+
     def likelihood(self, sampling: Sampling) -> tuple[Array, int] | None:
         """The log-likelihood, and how many parameters were fitted to it."""
         return (
@@ -169,7 +174,7 @@ class Optimum:
     def lineariser(self, origin: Origin) -> Partial:
         return Partial(
             linearised_refit,
-            dataclasses.replace(self.problem, chart=None),
+            self.uncharted.problem,
             self.solution.jacobian @ self.root,
         )
 

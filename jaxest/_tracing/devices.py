@@ -32,6 +32,8 @@ LAPACK = frozenset(
 )
 _SHARED, _SPLIT = PartitionSpec(), PartitionSpec("replicates")
 _alone = threading.Lock()
+_MOST_KEPT = 32
+"""Compiled forms of a kernel. Each may take a thousand of the 65,530 memory maps that Linux allows."""
 
 
 def memory() -> int:
@@ -80,11 +82,16 @@ class Kernel:
         if transformed():
             return self._nested(shared, *each)
         count = jax.local_device_count()
-        compiled = self._on_one if count == 1 else self._on_all
+        compiled: Any = self._on_one if count == 1 else self._on_all
         leaves, structure = jax.tree.flatten((shared, each))
-        if (signature := hash((structure, *map(np.shape, leaves)))) not in self._hazards:
-            self._hazards[signature] = on_cpu() and _may_deadlock(compiled.trace(shared, *each).jaxpr.jaxpr)
-        if not self._hazards[signature]:
+        signature = hash((structure, *map(np.shape, leaves)))
+        if (hazard := self._hazards.get(signature)) is None:
+            if len(self._hazards) >= _MOST_KEPT:
+                self._hazards = {}
+                compiled.clear_cache()
+            hazard = on_cpu() and _may_deadlock(compiled.trace(shared, *each).jaxpr.jaxpr)
+            self._hazards[signature] = hazard
+        if not hazard:
             return compiled(shared, *each)
         shared, each = to_host((shared, each))
         shares = [jax.tree.map(lambda a, i=i: np.split(a, count)[i], each) for i in range(count)]

@@ -150,6 +150,7 @@ def test_a_scheme_of_the_users_own_gets_the_statistic():
         (jnp.mean, {"scheme": "parametric"}, "needs a model"),
         (jnp.mean, {"prob_weights": Y}, "applies them"),
         (lambda y, w: y.mean(), {}, "ignores w"),
+        (lambda y: Y.mean(), {}, "ignores the data"),
         (lambda y: jnp.log(-y.mean()), {}, "not finite on the whole data"),
     ],
 )
@@ -166,3 +167,24 @@ def test_samples_of_different_sizes_are_refused():
 def test_a_series_is_matched_by_label():
     boot = jx.bootstrap(lambda d: d["arm"].value_counts(), FRAME, 20)
     assert_allclose(boot.replicates[:, 0], [boot.weights(i)[::2].sum() for i in range(20)])
+
+
+@pytest.mark.parametrize("mean", [jnp.mean, lambda y: np.asarray(y).mean()])
+def test_bootstraps_made_in_a_loop_keep_their_own_statistics(mean):
+    data, boots = {"up": Y, "down": -Y}, []
+    for name in data:
+        boots.append(jx.bootstrap(lambda d: mean(d[name]), data, 199))  # noqa: B023
+    assert_allclose(boots[0].conf_int(), jx.bootstrap(jnp.mean, Y, 199).conf_int())
+    with pytest.raises(ValueError, match="have changed"):
+        boots[0].conf_int(method="studentized")
+
+
+def test_a_statistic_that_needs_every_row_gets_percentile_limits():
+    boot = jx.bootstrap(lambda y: y.reshape(5, 6).mean(), Y[:30], 99)
+    assert_array_equal(boot.conf_int(), boot.conf_int(method="percentile"))
+    assert "BCa is not defined" in str(boot)
+
+
+def test_constant_data_are_no_mistake():
+    boot = jx.bootstrap(lambda y, w: w @ y / w.sum(), np.ones(20), 50)
+    assert boot.se == 0 and "The same in every replicate" in str(boot)
