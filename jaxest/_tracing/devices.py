@@ -68,11 +68,21 @@ class Kernel:
 
     def __init__(self, fn: Callable[..., PyTree]) -> None:
         def sharded(shared: PyTree, *each: PyTree) -> PyTree:
+            leaves, structure = jax.tree.flatten(shared)
+
+            def on_device(full: list[Array], *each: PyTree) -> PyTree:
+                given = iter(full)
+                return fn(
+                    jax.tree.unflatten(
+                        structure, [next(given) if a.size else jnp.zeros(a.shape, a.dtype) for a in leaves]
+                    ),
+                    *each,
+                )
+
             # With JAX's check on, a gradient at a shared point is silently summed over the devices.
             specs = (_SHARED, *[_SPLIT] * len(each))
-            return jax.shard_map(fn, mesh=_mesh(), in_specs=specs, out_specs=_SPLIT, check_vma=False)(
-                shared, *each
-            )
+            split = jax.shard_map(on_device, mesh=_mesh(), in_specs=specs, out_specs=_SPLIT, check_vma=False)
+            return split([a for a in leaves if a.size], *each)  # an empty array can crash JAX 0.11's compiler
 
         self._hazards: dict[int, bool] = {}
         self._nested = jax.jit(fn)  # only a top-level jit takes options

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 import jaxest as jx
 from jaxest._inputs import columns
 from jaxest._tracing import devices
-from tests.models import D2, logit, simple_logit
+from tests.models import D2, logit, simple_logit, unit_normal
 
 
 def outputs(folder, *commands):
@@ -76,6 +76,12 @@ def test_the_plan_for_accelerators_gives_the_same_replicates(monkeypatch):
     try:
         for ours, expected in zip(results(), on_cpu):
             assert_allclose(ours, expected, atol=1e-4)
+        y = np.random.default_rng(0).normal(
+            size=1_200_000
+        )  # too many for one pass, but the device can keep them
+        sharded = jx.mle(unit_normal, 0.0, y)
+        assert sharded._source.problem.stream._kept
+        assert_allclose([sharded.params, sharded.se], [y.mean(), len(y) ** -0.5])
     finally:
         jax.clear_caches()
 
