@@ -102,7 +102,8 @@ def _figures(result: Result) -> dict[str, str]:
 def _source(result: Result) -> str:
     if isinstance(result, Bootstrap):
         failed = f", of which {sum(result.failures.values()):,} failed" * bool(result.failures)
-        return f"standard errors from {len(result.replicates):,} bootstrap replicates{failed}"
+        kind = "jackknife" if result._jackknife else "bootstrap"
+        return f"standard errors from {len(result.replicates):,} {kind} replicates{failed}"
     if not isinstance(result, Estimate):
         return "95% profile intervals" if isinstance(result, Profile) else "statistic and p-value"
     state = result._state.on_host()

@@ -158,7 +158,7 @@ def test_the_jackknife_of_a_variance_removes_its_bias():
     boot = fit.bootstrap(scheme="jackknife")
     assert_allclose(boot.flat - boot.bias, [Y.mean(), Y.var(ddof=1)], rtol=1e-6)
     assert_allclose(boot.conf_int()[0], scipy.stats.ttest_1samp(Y, 0).confidence_interval(), rtol=1e-6)
-    assert len(fit.bootstrap(6, "jackknife").replicates) == 6
+    assert "from 6 jackknife replicates" in jx.table({"grouped": fit.bootstrap(6, "jackknife")})
 
 
 def test_the_stratified_jackknife_of_a_mean_is_the_textbook_variance():
