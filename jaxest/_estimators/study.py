@@ -10,13 +10,12 @@ import numpy as np
 
 from jaxest._arrays import Array, transformed
 from jaxest._inputs.wording import check_count
+from jaxest._resampling.runs import MOST_VALUES
 from jaxest._resampling.seeds import read_seed
 from jaxest._results.cells import Cell
 from jaxest._results.study import Study
 from jaxest._results.truths import matched
 from jaxest._tracing.scope import float64
-
-_MOST_VALUES = 2**29
 
 
 @float64
@@ -78,7 +77,7 @@ def study(
         matched(cell.truth, cell.methods, "truth")
     if (
         size := replicates * len(cells) * 4 * sum(len(method.labels) for method in cells[0].methods)
-    ) > _MOST_VALUES:
+    ) > MOST_VALUES:
         raise ValueError(
             f"The study would keep {size:,} numbers, which is over 4 GiB. Ask for fewer replicates or values."
         )

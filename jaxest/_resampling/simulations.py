@@ -4,7 +4,6 @@ All start compiled, with fits by plain Newton steps. Those that need more are ru
 full solver if they are many, and otherwise as plain Python, as everything is if JAX cannot trace it.
 """
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -67,8 +66,8 @@ class Simulation:
     ) -> None:
         """With an `obstacle`, nothing is compiled. `threads` are for plain Python.
 
-        Unless `generate` `is_ours`, both functions are checked for draws from outside JAX. `form` is the one
-        expected.
+        The functions are checked for draws from outside JAX, but for a `generate` that `is_ours`. `form` is
+        the one expected.
         """
         self._generate, self._analyse, self._key = generate, analyse, key
         self._threads, self._is_ours, self._lock = threads, is_ours, threading.Lock()
@@ -78,7 +77,7 @@ class Simulation:
         self._has_run, self._hurry = False, hurry
         if obstacle is None:
             try:
-                with contextlib.nullcontext() if is_ours else generators_untouched(generate, analyse):
+                with generators_untouched(generate, analyse):
                     self._first = self._compiled(hurry)
             except Exception as error:  # a real mistake is raised again in plain Python
                 if transformed():
@@ -186,8 +185,7 @@ class Simulation:
             return self._packed(replicates[-1], draws.rebuild(*arrays))
 
         programs = draws.fn, capture_as_it_is(trace(analyse, NUMBER, *draws.shapes))
-        if not self._is_ours:
-            require_repeatable(programs[1], capture_as_it_is(trace(analyse, NUMBER, *draws.shapes)))
+        require_repeatable(programs[1], capture_as_it_is(trace(analyse, NUMBER, *draws.shapes)))
         refuse_callbacks(*programs)
         return _Compiled(replicated(programs), batch_size(*programs, is_long=replicates[-1].is_long))
 

@@ -15,7 +15,7 @@ from jaxest._report.report import Report
 from jaxest._resampling import intervals
 from jaxest._resampling.intervals import Limits
 from jaxest._resampling.refits import Refits, failures
-from jaxest._resampling.runs import run, run_or_part
+from jaxest._resampling.runs import MOST_VALUES, run, run_or_part
 from jaxest._resampling.schemes import Jackknife
 from jaxest._results.descriptions import marked, progress_made
 from jaxest._results.plans import Plan
@@ -37,7 +37,6 @@ _METHODS = {
     "normal": "normal, around the estimate less its bias",
     "studentized": "studentized",
 }
-_MOST_VALUES = 2**29
 _MOST_PRINTED = 100
 
 
@@ -340,10 +339,10 @@ class Bootstrap(Result):
 
 
 def _replicates(estimate: "Estimate", plan: Plan, numbers: range, progress: bool) -> Refits:
-    if numbers.stop * (size := max(estimate._linear.factor.shape)) > _MOST_VALUES:
+    if numbers.stop * (size := max(estimate._linear.factor.shape)) > MOST_VALUES:
         raise ValueError(
             f"{numbers.stop:,} replicates of {size:,} values would take over 4 GiB. Ask for at most "
-            f"{_MOST_VALUES // size:,}."
+            f"{MOST_VALUES // size:,}."
         )
     shared = () if is_traced(plan.key, estimate.flat) else [*plan.key, *estimate.flat[:32]]
     runner = run if isinstance(plan.scheme, Jackknife) else run_or_part  # part of a jackknife is of no use

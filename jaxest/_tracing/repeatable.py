@@ -1,6 +1,7 @@
 """Whether one trace can stand for every call of a function. It cannot if that draws from outside JAX."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import pickle
@@ -28,7 +29,7 @@ def require_repeatable(first: PyTree, second: PyTree) -> None:
 @contextlib.contextmanager
 def generators_untouched(*functions: Any) -> Iterator[None]:
     """Two traces may agree by chance, as on a coin's toss, but a generator's state moves with each draw."""
-    found = _generators(functions, 6, set())
+    found = _generators(functions, 7, set())
 
     def states() -> list[Any]:
         return [pickle.dumps(own) for own in (random.getstate(), np.random.get_state(), *found)]
@@ -39,7 +40,7 @@ def generators_untouched(*functions: Any) -> Iterator[None]:
 
 
 def _generators(values: Any, depth: int, seen: set[int]) -> list[Any]:
-    """Among the values, and among what those that are functions refer to."""
+    """Among the values, and among what those that are functions or records refer to."""
     found = []
     for value in values if depth else ():
         if id(value) in seen:
@@ -56,6 +57,10 @@ def _generators(values: Any, depth: int, seen: set[int]) -> list[Any]:
             with contextlib.suppress(ValueError):  # a cell that is not filled yet
                 named += [cell.cell_contents for cell in value.__closure__ or ()]
             found += _generators([*named, *(value.__defaults__ or ())], depth - 1, seen)
+        elif inspect.ismethod(value):
+            found += _generators([value.__func__, value.__self__], depth - 1, seen)
+        elif (callable(value) or dataclasses.is_dataclass(value)) and not inspect.isclass(value):
+            found += _generators(list(getattr(value, "__dict__", {}).values()), depth - 1, seen)
     return found
 
 

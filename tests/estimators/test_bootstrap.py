@@ -188,3 +188,18 @@ def test_a_statistic_that_needs_every_row_gets_percentile_limits():
 def test_constant_data_are_no_mistake():
     boot = jx.bootstrap(lambda y, w: w @ y / w.sum(), np.ones(20), 50)
     assert boot.se == 0 and "The same in every replicate" in str(boot)
+
+
+class Tossing:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, y):
+        return y.mean() + 2.0 * (self.rng.random() < 0.5)
+
+
+@pytest.mark.parametrize("statistic", [Tossing(), lambda y: y.mean() + np.random.default_rng().normal()])
+def test_a_statistic_that_draws_from_numpy_draws_afresh_in_each_replicate(statistic):
+    boot = jx.bootstrap(statistic, Y, 2000)
+    assert_allclose(boot.se, (1 + Y.var() / 31) ** 0.5, rtol=0.1)
+    assert "plain Python" in str(boot)

@@ -33,6 +33,9 @@ def test_the_wild_test_is_cameron_gelbach_and_millers(name):
     assert test.p_value == pytest.approx((every >= test.statistic - 1e-9).mean(), abs=3 * test.p_value_mcse)
     assert fit.bootstrap_test(fit.refit(fix={"theta[1]": 1.8}), 50_000).p_value == test.p_value
     assert "12 clusters of g" in " ".join(str(test).split())
+    ax = test.plot()
+    assert ax.lines[0].get_xdata()[0] == test.statistic
+    assert sum(bar.get_height() * bar.get_width() for bar in ax.patches) == pytest.approx(1)
 
 
 def test_the_parametric_test_of_a_variance_on_its_bound_is_exact():

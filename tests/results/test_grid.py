@@ -1,8 +1,9 @@
-"""Every estimator with every covariance, as the manual's table says."""
+"""Every estimator with every covariance and every scheme, as the manual's table says."""
 
 import functools
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -111,3 +112,37 @@ def test_cell(name, column):
             atol=1e-4,
         )
         assert np.isfinite(boot.conf_int()).all() and ("Block" in str(boot)) == (column == "HAC")
+
+
+def fresh_errors(key, params, data):
+    def drawn(own):
+        return own | {"y": own["x"] @ params + jax.random.normal(key, (60,))[own["row"]]}
+
+    return [drawn(own) for own in data] if isinstance(data, list) else drawn(data)
+
+
+@functools.cache
+def resampled(name, scheme):
+    return ESTIMATORS[name](cov="HC0").bootstrap(60, scheme)
+
+
+@pytest.mark.parametrize(
+    "scheme", ["pairs", "bayesian", "poisson", "jackknife", "wild", jx.Blocks(3), "parametric", fresh_errors]
+)
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_scheme(name, scheme):
+    if scheme == "parametric" and not documented()[name, "expected"]:
+        with pytest.raises(ValueError, match="needs the distribution"):
+            resampled(name, scheme)
+        return
+    boot = resampled(name, scheme)
+    if scheme == "parametric":
+        assert_allclose(boot.se, reference("observed").se, rtol=0.3)
+    elif scheme != "wild" and not callable(scheme):
+        assert_allclose(boot.replicates[7], least_squares(DATA, boot.weights(7)), atol=1e-5)
+    methods = ["normal"] if scheme == "jackknife" else ["percentile", "basic", "normal", "bca"]
+    methods += ["studentized"] * (scheme in ("pairs", "wild"))
+    limits = np.array([boot.conf_int(0.6, method) for method in methods])
+    assert (limits[..., 0] < boot.flat).all() and (boot.flat < limits[..., 1]).all()
+    if scheme != "parametric" and (name != "`mle` in parts" or callable(scheme)):  # else other draws
+        assert_allclose(limits, [resampled("`mle`", scheme).conf_int(0.6, m) for m in methods], atol=1e-4)
