@@ -5,8 +5,12 @@ from jaxest._estimators.estimate import estimate
 from jaxest._estimators.gmm import gmm
 from jaxest._estimators.information import cramer_rao, fisher, natural_gradient, score
 from jaxest._estimators.m_estimate import m_estimate
+from jaxest._estimators.mixed import mixed
+from jaxest._estimators.mixture import mixture
 from jaxest._estimators.mle import mle
 from jaxest._estimators.nls import nls
+from jaxest._estimators.penalized import penalized
+from jaxest._estimators.posterior import posterior
 from jaxest._estimators.study import study
 from jaxest._inference.covariances import Cluster
 from jaxest._inference.hac import HAC
@@ -25,10 +29,13 @@ from jaxest._resampling.schemes import Blocks
 from jaxest._results.bootstrap import Bootstrap
 from jaxest._results.combination import combine
 from jaxest._results.comparison import table
+from jaxest._results.draws import Draws
 from jaxest._results.estimate import Estimate
 from jaxest._results.fit import Fit, FitError
+from jaxest._results.path import Path
 from jaxest._results.prediction import Prediction
 from jaxest._results.profile import Profile
+from jaxest._results.ranking import compare
 from jaxest._results.study import Study
 from jaxest._results.test import Test
 from jaxest._solving.verdict import STATUSES
@@ -41,9 +48,11 @@ __all__ = [
     "Blocks",
     "Bootstrap",
     "Cluster",
+    "Draws",
     "Estimate",
     "Fit",
     "FitError",
+    "Path",
     "Prediction",
     "Profile",
     "Study",
@@ -51,6 +60,7 @@ __all__ = [
     "bootstrap",
     "bounded",
     "combine",
+    "compare",
     "cramer_rao",
     "design",
     "estimate",
@@ -58,14 +68,18 @@ __all__ = [
     "fixed",
     "gmm",
     "m_estimate",
+    "mixed",
+    "mixture",
     "mle",
     "named",
     "natural_gradient",
     "nls",
     "ordered",
+    "penalized",
     "per",
     "positive",
     "positive_definite",
+    "posterior",
     "score",
     "simplex",
     "study",

@@ -41,6 +41,11 @@ def to_host(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), tree)
 
 
+def stopped(tree: PyTree) -> PyTree:
+    """With no derivative. Under a transformation all of it is traced, so that loops over it are too."""
+    return jax.lax.stop_gradient(jax.device_put(tree)) if transformed() else tree
+
+
 def while_loop(proceed: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
     if is_traced(state):
         return jax.lax.while_loop(proceed, body, state)

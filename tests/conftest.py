@@ -1,4 +1,5 @@
 import gc
+import os
 from pathlib import Path
 
 import jax
@@ -6,6 +7,14 @@ import matplotlib
 import pytest
 
 matplotlib.use("Agg")
+
+# Nearly all of the tests' time is compilation, which these halve. XLA reads its flags once, so the
+# manual's examples, which run in processes of their own, are compiled as a user's are.
+jax.config.update("jax_disable_most_optimizations", True)
+with pytest.MonkeyPatch.context() as patch:
+    if jax.__version_info__ < (0, 11):
+        patch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false")
+    jax.devices()
 
 
 @pytest.fixture

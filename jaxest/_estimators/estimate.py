@@ -32,7 +32,7 @@ from jaxest._sources.origin import Inputs, Origin, Recipe
 from jaxest._sources.statistic import derivatives, is_rough
 from jaxest._tracing.capture import Captured, capture
 from jaxest._tracing.fresh import UNTRACEABLE, trace
-from jaxest._tracing.replicate import enclosing
+from jaxest._tracing.replicate import enclosing, given_weights
 from jaxest._tracing.scope import float64
 
 
@@ -133,7 +133,7 @@ def _traced(statistic: Callable, table: Table, rows: Sampling, groups: Array | N
     found: list[Any] = []
 
     def packed(data: Any, weights: Array) -> Array:
-        with inner_fits.recorded() as record:
+        with inner_fits.recorded() as record, given_weights():
             result = statistic(data, weights if groups is None else weights[groups])
         if holds_results(result):
             raise TypeError(
@@ -180,7 +180,7 @@ def _check_smooth(fn: Captured, sampling: Sampling, flat: Array, slopes: Array, 
 
 def _failure(statistic: Callable, table: Table, sampling: Sampling, status: int, layout: Layout) -> FitError:
     """Outside a transformation, a fit inside the statistic raises with its own diagnosis."""
-    with contextlib.suppress(*UNTRACEABLE):
+    with contextlib.suppress(*UNTRACEABLE), given_weights():
         statistic(whole_data(table, sampling, jnp), jnp.asarray(sampling.weights))
     gappy = [
         column.name for column in table.columns if column.is_numeric and sampling.select(column.missing).any()

@@ -17,7 +17,7 @@ from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_count, check_flag
 from jaxest._modelling.parts import Part, check_support
-from jaxest._modelling.setup import Setup, set_up
+from jaxest._modelling.setup import Finish, Setup, set_up
 from jaxest._results.fit import Fit, FitError
 from jaxest._results.state import State
 from jaxest._solving.diagnosis import check_indices, diagnose
@@ -41,7 +41,7 @@ class Job:
     starts: Any
 
     def best(self, problem: Problem) -> Any:
-        return best_solution(problem, _starts(problem, self.setup.parameters, self.starts), self.limits)
+        return best_solution(problem, read_starts(problem, self.setup.parameters, self.starts), self.limits)
 
 
 def plain_optimum(job: Job) -> Optimum:
@@ -60,19 +60,26 @@ def fit_parts(
     max_steps: int,
     starts: Any,
     extra: Callable | None = None,
-    solve: Callable[[Job], Optimum] = plain_optimum,
-) -> Fit:
+    finish: Finish | None = None,
+    solve: Callable[..., Optimum] = plain_optimum,
+    result: type[Fit] = Fit,
+) -> Any:
     check_flag("throw", throw)
-    estimator, (covariance, cluster) = _Estimator(solve, _limits(tol, max_steps), throw), read_covariance(cov)
-    setup = set_up(parts, [Table(own) for own in data], init, as_start=True, extra=extra, cluster=cluster)
+    estimator, (covariance, cluster) = (
+        _Estimator(solve, _limits(tol, max_steps), throw, result),
+        read_covariance(cov),
+    )
+    tables = [Table(own) for own in data]
+    setup = set_up(parts, tables, init, as_start=True, extra=extra, cluster=cluster, finish=finish)
     return estimator.fit(setup, covariance, cluster, starts)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Estimator:
-    solve: Callable[[Job], Optimum]
+    solve: Callable[..., Optimum]
     limits: Limits
     throw: bool
+    result: type[Fit]
 
     def fit(self, setup: Setup, covariance: Covariance, cluster: Sequence[Any], starts: Any) -> Fit:
         parameters, table, part = setup.parameters, setup.table, setup.pieces[0].part
@@ -90,6 +97,7 @@ class _Estimator:
             lambda: parameters.layout.tree(source.solution.flat),
             functools.partial(self._remake, setup),
             (*cluster, *(given for piece in setup.pieces for given in piece.part.by_row)),
+            setup=setup,
         )
         inputs = Inputs(
             table,
@@ -112,14 +120,23 @@ class _Estimator:
         linear = source.linearisation(is_trusted=raises and eager)
         linear = inner_fits.report(setup, source, linear, must_converge=self.throw)
         state = State(parameters.layout, linear, Ranges(parameters.low, parameters.high))
-        fit = Fit._of(_as_far_as_possible(state, origin) if failed and self.throw else state.under(origin))
+        fit = self.result._of(
+            _as_far_as_possible(state, origin) if failed and self.throw else state.under(origin)
+        )
         if failure is not None:
             raise FitError(failure[0], STATUSES[source.status], failure[1], fit)
         return fit
 
     def _remake(
-        self, setup: Setup, origin: Origin, tables: Sequence[Table] | None, fix: Mapping[str, Any] = {}
+        self,
+        setup: Setup,
+        origin: Origin,
+        tables: Sequence[Table] | None,
+        fix: Mapping[str, Any] = {},
+        warm: Array = None,
+        **own: Any,
     ) -> State:
+        """`warm` replaces the estimate as the start, and `own` changes options of the estimator's step."""
         source, cluster = origin.source, list(origin.inputs.cluster)
         assert isinstance(source, Optimum)
         parameters, setup = setup.parameters, setup.unheld or setup
@@ -131,10 +148,11 @@ class _Estimator:
                 "fix= holds every parameter, which leaves nothing to fit. To test that point, pass .test() a "
                 "function of the differences from it."
             )
-        warm = through_chart(source.problem, source.inner_start(parameters))[0]
+        warm = through_chart(source.problem, source.inner_start(parameters))[0] if warm is None else warm
         is_usable = (source.status == CONVERGED) & parameters.contains(warm)
         start = namespace(warm, is_usable).where(is_usable, warm, parameters.flat)
-        return self.fit(setup.holding(parameters.holding(start, fix)), origin.covariance, cluster, 1)._state
+        again = dataclasses.replace(self, solve=functools.partial(self.solve, **own))
+        return again.fit(setup.holding(parameters.holding(start, fix)), origin.covariance, cluster, 1)._state
 
 
 def _as_far_as_possible(state: State, origin: Origin) -> State:
@@ -150,6 +168,15 @@ def _as_far_as_possible(state: State, origin: Origin) -> State:
 def _failure(setup: Setup, source: Optimum, *, explain: bool) -> tuple[str, list[str]] | None:
     """A message and the parameters concerned. An index out of range is bad input, and always raises."""
     problem, solution, piece, where = source.problem, source.solution, setup.pieces[0], ""
+    if solution.status == NONFINITE and setup.finish is not None:
+        problem = setup.plain
+        if evaluate(problem, solution.near, np.eye(len(solution.x))).is_finite:
+            opening = "The model is finite at the start, but the objective that is made of it is not."
+            return (
+                (opening + source.cause(setup.labels(piece)), setup.parameters.layout.names)
+                if explain
+                else None
+            )
     if solution.status == NONFINITE and len(setup.pieces) > 1:
         for i, piece in enumerate(setup.pieces):
             problem = dataclasses.replace(piece.problem, chart=problem.chart)
@@ -161,7 +188,7 @@ def _failure(setup: Setup, source: Optimum, *, explain: bool) -> tuple[str, list
     if not explain:
         return None
     message, concerned = diagnose(problem, solution, setup.labels(piece), source.limits.max_steps)
-    return where + message, concerned
+    return where + message + source.cause(setup.labels(piece)) * (problem is source.problem), concerned
 
 
 def _limits(tol: float, max_steps: int) -> Limits:
@@ -171,7 +198,7 @@ def _limits(tol: float, max_steps: int) -> Limits:
     return Limits(np.float64(tol), np.int64(max_steps))
 
 
-def _starts(problem: Problem, parameters: Parameters, starts: Any) -> Array:
+def read_starts(problem: Problem, parameters: Parameters, starts: Any) -> Array:
     first = parameters.coordinates(parameters.flat)
     if not isinstance(starts, list | tuple):
         check_count("starts", starts)

@@ -26,7 +26,7 @@ class Record:
     on_bound: list[Array] = dataclasses.field(default_factory=list)
     read: set[Any] = dataclasses.field(default_factory=set)
     groups: list[Array] = dataclasses.field(default_factory=list)
-    """The rows' labels, for each weighted fit with `group=`."""
+    """The rows' labels, for each weighted fit with `group=` or random effects."""
 
 
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
@@ -53,7 +53,10 @@ def report(setup: Setup, source: Optimum, linear: Linearisation, *, must_converg
         return linear
     record.read.update(column.name for piece in setup.pieces for column in piece.model.used)
     grouped = (p for p in setup.pieces if p.part.group is not None and is_traced(p.sampling.weights))
-    record.groups += [option_column(p.table, p.part.group, "group=", None).labels for p in grouped]
+    if (units := setup.sampling).inner is None:
+        record.groups += [option_column(p.table, p.part.group, "group=", None).labels for p in grouped]
+    elif is_traced(units.weights) and units.groups is not None:
+        record.groups.append(units.owners if is_traced(units.groups) else units.groups.by_row()[0])
     if get_opaque_trace_state() == record.trace:
         record.statuses += [status] * must_converge
         record.on_bound += [source.on_bound.any()] * any(

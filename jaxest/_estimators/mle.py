@@ -6,6 +6,7 @@ from typing import Any
 from jaxest._arrays import PyTree
 from jaxest._estimators.fitting import fit_parts
 from jaxest._modelling import terms
+from jaxest._modelling.numpyro_models import read_numpyro
 from jaxest._modelling.parts import read_parts
 from jaxest._results.fit import Fit
 from jaxest._solving.newton import MAX_STEPS, TOL
@@ -38,6 +39,7 @@ def mle(
         loglik: One row's log-likelihood, or a NumPyro distribution for the column `response`. Written
             `loglik(params, data, w)`, it gets whole columns and returns the total at the weights `w`. A list
             of `(loglik, data)` or `(loglik, data, options)` is a fit in parts, which share the parameters.
+            A NumPyro model function serves too, with its priors left out; `init` may then be None.
         init: The start: a pytree of numbers, arrays and declarations such as `jx.positive`.
         data: A pandas or Polars frame, a pytree of arrays, or one array. The first axis is the rows.
         response: The column that a returned distribution, or `support`, describes.
@@ -64,17 +66,12 @@ def mle(
     array([3.      , 1.870829])
     """
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
-    parts, sets = read_parts(
-        loglik,
-        data,
-        terms.likelihood,
-        response=response,
-        support=support,
-        per_row=per_row,
-        group=group,
-        missing=missing,
-        **weights,
-    )
+    shape = {"response": response, "support": support, "per_row": per_row, "group": group, "missing": missing}
+    if (model := read_numpyro(loglik, init, data, shape, with_prior=False)) is not None:
+        if extra is not None:
+            raise ValueError("A NumPyro model takes further terms with numpyro.factor. Drop extra=.")
+        loglik, init, shape, extra = model
+    parts, sets = read_parts(loglik, data, terms.likelihood, **shape, **weights)
     if cov is None:
         cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
     return fit_parts(

@@ -131,7 +131,9 @@ class Density:
             return jnp.pad(exact, ((1, 0), (0, 0))), 1.0
 
         def indicators(y: Array) -> Array:
-            return jnp.append(1.0, along(lambda x: self.term(problem, x, row, y), x, basis)[1])
+            term, score = along(lambda x: self.term(problem, x, row, y), x, basis)
+            # The factor is one. It gives the probabilities, which are held, their derivatives.
+            return jnp.append(1.0, score) * jnp.exp((term - lax.stop_gradient(term)) / 2)
 
         moments, mass = self.expectation(problem, x, row, indicators)
         return moments[:, 1:], mass

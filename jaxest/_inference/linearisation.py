@@ -28,6 +28,8 @@ class Linearisation:
     """Directions, as columns, that the data do not determine."""
     barred: Array
     """The entries that have no Wald error: on a bound, at a kink, or moved by a void direction."""
+    unshared: Array | None = None
+    """A further variance for each entry, that of random effects, whose correlations are not kept."""
 
     @classmethod
     def of_covariance(cls, flat: Array, cov: Array) -> "Linearisation":
@@ -43,6 +45,7 @@ class Linearisation:
     @property
     def variance(self) -> Array:
         variance = ((self.factor @ self.meat.matrix) * self.factor).sum(-1)
+        variance = variance if self.unshared is None else variance + self.unshared
         return namespace(self).where(self.barred, np.nan, variance)
 
     @property
@@ -52,6 +55,7 @@ class Linearisation:
 
     @property
     def cov(self) -> Array:
+        self._require_correlations()
         cov = self.factor @ self.meat.matrix @ self.factor.mT
         return namespace(self).where(
             self.barred[..., None] | self.barred[..., None, :], np.nan, (cov + cov.mT) / 2
@@ -62,6 +66,13 @@ class Linearisation:
         """`df`, with an axis for the entries."""
         return self.df if self.meat.leverages else namespace(self.df).asarray(self.df)[..., None]
 
+    def _require_correlations(self) -> None:
+        if self.unshared is not None:
+            raise ValueError(
+                "These errors include those of random effects, whose correlations are not kept. Compute what "
+                "you need inside the function that .predict() takes."
+            )
+
     def under(self, meat: Meat, df: Array) -> "Linearisation":
         df = meat.leverages.satterthwaite_df(self.factor) if meat.leverages else df
         return dataclasses.replace(self, meat=meat, df=df)
@@ -71,6 +82,7 @@ class Linearisation:
 
         A function along whose gradient the void directions cancel keeps its error.
         """
+        self._require_correlations()
         void = self.void if is_traced(self.void) else self.void[:, self.void.any(0)]
         pinned, scramble = self.barred & (void == 0).all(1), generic_vector(len(self.flat))[:, None]
         directions = [self.factor, void, void * scramble, pinned[:, None] * scramble]

@@ -24,9 +24,13 @@ class Groups:
     width: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, codes: Array, width: int) -> "Groups":
+    def of(cls, codes: Array, width: int, count: int = 0) -> "Groups":
         """Traced codes give as many groups as there are rows, of which the last are empty."""
-        sizes = jnp.bincount(codes, length=len(codes)) if is_traced(codes) else np.bincount(codes)
+        sizes = (
+            jnp.bincount(codes, length=len(codes))
+            if is_traced(codes)
+            else np.bincount(codes, minlength=count)
+        )
         return cls(namespace(codes).argsort(codes, stable=True), sizes, width)
 
     @property

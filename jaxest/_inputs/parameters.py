@@ -42,6 +42,11 @@ class Parameters:
     def traced(self) -> bool:
         return is_traced(self.flat, self.layout)
 
+    @property
+    def independent(self) -> Array:
+        """Marks one free entry for each coordinate: all but the last of a simplex."""
+        return np.concatenate([np.arange(size) < len(chart.box()[0]) for chart, size in self.charts])
+
     def box(self) -> tuple[Array, Array]:
         lows, highs = zip(*(chart.box() for chart, _ in self.charts))
         return np.concatenate(lows), np.concatenate(highs)

@@ -76,6 +76,17 @@ class Sampling:
     groups: Groups | None = None
     """If the units are groups, `weights` and `kept` are those of each group's first row."""
     strata: Clusters | None = None
+    inner: "Sampling | None" = None
+    """If the units are the outermost groups of random effects: what the model itself reads, unweighted."""
+    owners: Array | None = None
+    """The unit of each of those."""
+    is_crossed: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Crossed effects make all the rows one unit."""
+
+    @property
+    def rowwise(self) -> "Sampling":
+        """Of what a function of (params, row) is given."""
+        return self.inner or self
 
     @property
     def copies(self) -> Array:
@@ -131,6 +142,13 @@ class Sampling:
         xp, idle = namespace(values, self.weights), self.weights == 0
         return xp.where((xp.isnan(values).T & idle).T, xp.asarray(values)[idle.argmin()], values)
 
+    def require_units(self, action: str) -> None:
+        if self.is_crossed:
+            raise ValueError(
+                f"{action} needs independent units, which crossed effects do not leave. Use the observed "
+                'covariance, profiles, scheme="parametric", or rows="fixed" in an average.'
+            )
+
     def require_variation(self) -> None:
         if self.strata is None or self.clusters or is_traced(self.weights):
             return
@@ -175,6 +193,7 @@ class Sampling:
     ) -> "Sampling":
         clusters = []
         for column in (option_column(table, given, option, self.supplied) for given in columns):
+            self.require_units("Clustering")
             if self.groups is not None and not is_traced(self.groups) and not column.traced:
                 self.groups.require_constant(
                     Clusters.of(column.labels, "").codes, f"The labels in {column.title}"

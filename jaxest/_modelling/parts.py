@@ -19,6 +19,7 @@ from jaxest._inputs.sampling import Sampling, read_sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_flag, rows_phrase, suggestion
 from jaxest._modelling import terms
+from jaxest._modelling.effects import ByFactor, Effect, factor_labels
 from jaxest._modelling.model import Model, read_model
 from jaxest._solving.problem import Problem
 from jaxest._tracing.streams import Stream
@@ -41,6 +42,8 @@ class Part:
     freq_weights: Any = None
     prob_weights: Any = None
     missing: Any = "raise"
+    random: tuple[tuple[Any, tuple[int, ...]], ...] = ()
+    """The factors and shapes of the random effects, which are then the function's third argument."""
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -65,7 +68,7 @@ class Part:
     def takes_weights(self) -> bool:
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         arguments = [p for p in inspect.signature(self.fn).parameters.values() if p.kind in positional]
-        return len(arguments) > 2 and arguments[2].default is inspect.Parameter.empty
+        return not self.random and len(arguments) > 2 and arguments[2].default is inspect.Parameter.empty
 
     @property
     def drops(self) -> bool:
@@ -86,6 +89,13 @@ class Part:
         if self.response is None and not table.is_one_array:
             raise ValueError('Name the column that the model describes, as in response="y".')
         return table.columns[0 if self.response is None else table.position(self.response, "response=")]
+
+
+def require_arguments(fn: Any, names: str) -> None:
+    try:
+        inspect.signature(fn).bind(*names.split(","))
+    except TypeError as error:
+        raise TypeError(f"The model must be a function of ({names}).") from error
 
 
 def read_parts(model: Any, data: Any, kind: terms.Kind, **options: Any) -> tuple[list[Part], list[Any]]:
@@ -140,12 +150,17 @@ def read_part(
             )
         seen, rows = with_mask(table, group.shape[0]), (group_width(group),)
     sigma = [] if part.sigma is None else [_sigma(part, table)]
+    factors = [factor_labels(table, name) for name, _ in part.random]
+    sides = [
+        *sigma,
+        *(Effect(name, (*own.shape, *shape)) for (name, shape), own in zip(part.random, factors)),
+    ]
     model = (
-        _traced(part, seen, layout, rows, sigma)
+        _traced(part, seen, layout, rows, sides)
         if fitted is None
-        else fitted.model.on([*seen.columns, *sigma])
+        else fitted.model.on([*seen.columns, *sides])
     )
-    labels = [*cluster] if group is None else [*cluster, group]
+    labels = [*cluster, *factors] if group is None else [*cluster, *factors, group]
     weights = {"freq_weights": part.freq_weights, "prob_weights": part.prob_weights}
     sampling = read_sampling(seen, model.used, cluster=labels, missing=part.missing, **weights)
     if group is not None and rows:
@@ -157,13 +172,14 @@ def read_part(
     elif weighted and sampling.kept is not None:
         rows = (len(sampling.kept),)
 
-    streams = model.is_large and not part.whole and group is None and part.kind is not terms.moments
+    is_plain = not part.whole and group is None and not part.random and part.kind is not terms.moments
+    streams = model.is_large and is_plain
     columns = model.arrays(sampling, borrow=streams)
     wanted = [argument.shape for argument in model.outputs[0].arguments[1 : 1 + len(columns)]]
     if wanted != [column.shape[not part.whole :] for column in columns]:
         if fitted is not None:
             _require_unchanged(fitted, layout)
-        model = _traced(part, seen, layout, rows, sigma)
+        model = _traced(part, seen, layout, rows, sides)
     _check_terms(part, model, sampling)
     problem = _problem(
         part,
@@ -177,21 +193,29 @@ def read_part(
 
 
 def _traced(
-    part: Part, table: Table, layout: Layout, rows: tuple[int, ...] | None, sigma: list[Column]
+    part: Part, table: Table, layout: Layout, rows: tuple[int, ...] | None, sides: list[Column]
 ) -> Model:
-    weights = []
+    weights, effects = [], {side.factor: side for side in sides if isinstance(side, Effect)}
     if part.takes_weights:
         lengths = [column.shape[0] for column in table.columns if column.shape]
         weights = [Column("w", np.ones(max(lengths, key=lengths.count, default=0)))]
 
     def outputs(params: PyTree, row: PyTree, take: Callable[[Column], Array]) -> tuple[list[Array], Any]:
-        result = part.fn(params, row, *(take(w) + _LEAST_WEIGHT for w in weights))
+        third = [take(w) + _LEAST_WEIGHT for w in weights]
+        if effects:  # the rows of a group share theirs
+            third = [
+                ByFactor(tuple(effects), lambda name: take(effects[name])[0] if rows else take(effects[name]))
+            ]
+        result = part.fn(params, row, *third)
         given = terms.Given(
-            lambda: take(part.response_in(table)), take(sigma[0]) if sigma else None, part.whole
+            lambda: take(part.response_in(table)), None if part.sigma is None else take(sides[0]), part.whole
         )
         return part.kind(result, given)
 
-    model = read_model(outputs, layout, table, rows, [*sigma, *weights])
+    model = read_model(outputs, layout, table, rows, [*sides, *weights])
+    for effect in effects.values():
+        if effect not in model.used:
+            raise ValueError(f"The model ignores {effect.title}. Use it, or leave it out of random=.")
     if not weights:
         return model
     if model.used[-1:] != weights:
@@ -271,10 +295,11 @@ def _problem(
         lower=-ends,
         upper=ends,
         per_row=not part.whole,
-        is_likelihood=part.kind is terms.likelihood,
+        is_likelihood=part.kind in (terms.likelihood, terms.mixture),
         may_skip_rows=may_skip_rows,
         takes_weights=part.takes_weights,
         residual=model.outputs[1] if part.kind is terms.squares else None,
+        joint=model.outputs[1] if part.kind is terms.mixture else None,
         stream=stream,
     )
 

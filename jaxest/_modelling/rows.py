@@ -15,6 +15,7 @@ from jaxest._inputs.layout import Layout, split
 from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.table import Table
 from jaxest._modelling.functions import read_output
+from jaxest._modelling.integration import mean_if_distribution
 from jaxest._modelling.model import Model, read_model
 from jaxest._solving.problem import Columns
 from jaxest._tracing.capture import Captured
@@ -30,7 +31,7 @@ def read_row_function(fn: Callable, layout: Layout, table: Table, width: int | N
 
     def outputs(params: PyTree, row: PyTree, _: Callable[[Column], Array]) -> tuple[list[Array], Any]:
         result = fn(params, row)
-        found, arrays = read_output(result.mean if hasattr(result, "log_prob") else result, smooth=False)
+        found, arrays = read_output(mean_if_distribution(result), smooth=False)
         lead = (width,) if width and all(array.shape[:1] == (width,) for array in arrays) else ()
         leaves = tuple(dataclasses.replace(leaf, shape=leaf.shape[len(lead) :]) for leaf in found.leaves)
         joined = jnp.concatenate([array.reshape(*lead, -1) for array in arrays], -1)
@@ -128,6 +129,9 @@ class Means:
     by: Clusters
     weights: Array
     order: Array
+    owners: Array | None = None
+    """If the function's rows or groups lie within the units: the unit of each, and how often it counts."""
+    copies: Array | None = None
 
     def __call__(self, flat: Array) -> Array:
         return self._means(self._values(flat)).ravel()[self.order]
@@ -143,8 +147,9 @@ class Means:
 
     @property
     def _item_weights(self) -> Array:
-        places = self.scenarios[0].places
-        return jnp.asarray(self.weights if places is None else self.weights[places[0]])[:, None]
+        places, weights = self.scenarios[0].places, jnp.asarray(self.weights)
+        weights = weights if self.owners is None else weights[self.owners] * self.copies
+        return (weights if places is None else weights[places[0]])[:, None]
 
     def _values(self, flat: Array) -> Array:
         values = jnp.concatenate([scenario(flat) for scenario in self.scenarios], axis=1)
@@ -162,4 +167,7 @@ class Means:
         )
         first = self.scenarios[0]
         spread = spread[:, self.order]
-        return spread if first.places is None else jax.ops.segment_sum(spread, first.places[0], first.units)
+        spread = spread if first.places is None else jax.ops.segment_sum(spread, first.places[0], first.units)
+        if self.owners is None:
+            return spread
+        return jax.ops.segment_sum((spread.T * self.copies).T, self.owners, len(self.weights))

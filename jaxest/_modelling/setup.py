@@ -30,6 +30,9 @@ from jaxest._tracing.fresh import trace
 
 _MOST_PARAMETERS = 5000
 
+Finish = Callable[["Setup"], tuple[Problem, Sampling]]
+"""Makes an estimator's own problem and units out of the plain ones."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -39,6 +42,9 @@ class Setup:
     sampling: Sampling
     table: Table
     pieces: tuple[Piece, ...]
+    plain: Problem
+    """Whose terms are the user's own function. `law` belongs to it."""
+    finish: Finish | None = None
     unheld: "Setup | None" = None
     """The setup that was traced, if this one fixes more entries."""
 
@@ -67,7 +73,8 @@ class Setup:
             read_part(old.part, table.coded(old.table.coding, rebuild=True), layout, cluster, old)
             for old, table in zip(self.pieces, tables)
         ]
-        return _assembled(self.parameters, pieces, self.problem.extra, self.sampling.weighting == "prob")
+        has_prob_weights = self.sampling.weighting == "prob"
+        return _assembled(self.parameters, pieces, self.plain.extra, has_prob_weights, self.finish)
 
     def holding(self, init: PyTree) -> "Setup":
         """The same, from an init that may fix more entries."""
@@ -88,13 +95,19 @@ class Setup:
         def each(tree: PyTree) -> PyTree:
             return jax.tree.map(narrowed, tree, is_leaf=lambda node: isinstance(node, Captured))
 
-        problem, law = each((dataclasses.replace(self.problem, chart=None), self.law))
-        problem = dataclasses.replace(problem, stream=self.problem.stream)
+        def held(problem: Problem) -> Problem:
+            found = each(dataclasses.replace(problem, chart=None))
+            return _bounded(dataclasses.replace(found, stream=problem.stream), parameters)
+
+        problem = held(self.problem)
+        plain = problem if self.finish is None else held(self.plain)
         # One of several parts is evaluated by itself only to explain a failure.
         pieces = tuple(
             dataclasses.replace(p, problem=each(p.problem)) if self.pieces[1:] else p for p in self.pieces
         )
-        return Setup(parameters, _bounded(problem, parameters), law, self.sampling, self.table, pieces, self)
+        return Setup(
+            parameters, problem, each(self.law), self.sampling, self.table, pieces, plain, self.finish, self
+        )
 
 
 def set_up(
@@ -105,6 +118,7 @@ def set_up(
     as_start: bool,
     extra: Callable | None = None,
     cluster: Sequence[Any] = (),
+    finish: Finish | None = None,
 ) -> Setup:
     has_prob_weights = any(part.prob_weights is not None for part in parts)
     cluster = _for_each_part(cluster, len(parts))
@@ -138,9 +152,9 @@ def set_up(
     pieces = [read_part(part, table, parameters.layout, cluster) for part, table in zip(parts, coded)]
     trimmed = [_without_dropped_levels(table, piece.sampling, levels) for table, piece in zip(tables, pieces)]
     if any(new is not old for new, old in zip(trimmed, tables)):
-        return set_up(parts, trimmed, init, as_start=as_start, extra=extra, cluster=cluster)
+        return set_up(parts, trimmed, init, as_start=as_start, extra=extra, cluster=cluster, finish=finish)
     return _assembled(
-        parameters, pieces, None if extra is None else _extra(extra, parameters), has_prob_weights
+        parameters, pieces, None if extra is None else _extra(extra, parameters), has_prob_weights, finish
     )
 
 
@@ -184,19 +198,26 @@ def _without_dropped_levels(table: Table, sampling: Sampling, levels: dict[str, 
 def _extra(extra: Callable, parameters: Parameters) -> Captured:
     captured = capture_function(extra, parameters.layout, smooth=True)[0]
     if captured.shape != (1,):
-        raise ValueError(f"extra= must return one number, not {captured.shape[0]}. Sum them.")
+        raise ValueError(f"The prior or extra= must return one number, not {captured.shape[0]}. Sum them.")
     return capture(trace(lambda flat: captured(flat)[0], *captured.arguments))
 
 
 def _assembled(
-    parameters: Parameters, pieces: list[Piece], extra: Captured | None, has_prob_weights: bool
+    parameters: Parameters,
+    pieces: list[Piece],
+    extra: Callable | None,
+    has_prob_weights: bool,
+    finish: Finish | None,
 ) -> Setup:
     problem, law, sampling, table = pieces[0].problem, pieces[0].law, pieces[0].sampling, pieces[0].table
     if len(pieces) > 1:
         sampling = stacked_sampling(pieces, has_prob_weights)
         problem, law, table = stacked_problem(pieces, sampling), None, stacked_table(pieces)
     problem = _bounded(dataclasses.replace(problem, extra=extra), parameters)
-    return Setup(parameters, problem, law, sampling, table, tuple(pieces))
+    setup = Setup(parameters, problem, law, sampling, table, tuple(pieces), problem, finish)
+    if finish is not None:
+        problem, sampling = finish(setup)
+    return dataclasses.replace(setup, problem=problem, sampling=sampling)
 
 
 def _bounded(problem: Problem, parameters: Parameters) -> Problem:

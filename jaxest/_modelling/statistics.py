@@ -16,6 +16,7 @@ from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._inputs.trees import flatten
 from jaxest._modelling.whole_data import Watched, whole_data
+from jaxest._tracing.replicate import given_weights
 
 
 def takes_weights(statistic: Callable) -> bool:
@@ -69,7 +70,9 @@ class Reader:
         else:
             data = self._on_rows(rows, n)
         try:
-            result = self.statistic(data, sample) if self.as_weights else self.statistic(data)
+            result = (
+                given_weights()(self.statistic)(data, sample) if self.as_weights else self.statistic(data)
+            )
         finally:  # a gap in a column may be why it raised
             if self.form != "native":
                 self.read |= data.read if isinstance(data, Watched) else set(self.table.raw)

@@ -1,5 +1,6 @@
 """What the user's function may return, for each kind of estimator, and the arrays that are made of it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,6 +68,16 @@ def moments(result: Any, given: Given) -> tuple[list[Array], None]:
     return [jnp.concatenate([piece.reshape(*piece.shape[: given.whole], -1) for piece in pieces], -1)], None
 
 
+def mixture(result: Any, given: Given) -> tuple[list[Array], None]:
+    """From each state's log density: the marginal one, and those."""
+    terms = [_number(term) for term in result] if isinstance(result, list) else result
+    if not isinstance(terms, list):
+        return [jax.nn.logsumexp(terms, 0), terms], None
+    # State by state, since a CPU is slow to reduce a short last axis.
+    top = jax.lax.stop_gradient(jnp.nan_to_num(functools.reduce(jnp.maximum, terms), neginf=0.0))
+    return [top + jnp.log(sum(jnp.exp(term - top) for term in terms)), jnp.stack(terms)], None
+
+
 def likelihood(result: Any, given: Given) -> tuple[list[Array], Returned | None]:
     """The term, and for a distribution also its arrays."""
     if not hasattr(result, "log_prob"):
@@ -86,10 +97,10 @@ def likelihood(result: Any, given: Given) -> tuple[list[Array], Returned | None]
         response = jnp.broadcast_to(response, result.event_shape) + jnp.nan
     support = _support(result) if response.shape == () else None
     notes = Returned(structure, tuple(shapes.get(i, leaf) for i, leaf in enumerate(leaves)), support)
-    return [_number(_log_density(result, response)), joined], notes
+    return [_number(log_density(result, response)), joined], notes
 
 
-def _log_density(distribution: Any, response: Array) -> Array:
+def log_density(distribution: Any, response: Array) -> Array:
     """NumPyro checks the support only when validation is on, and its versions differ in that default."""
     from numpyro.distributions import constraints
 
@@ -97,7 +108,10 @@ def _log_density(distribution: Any, response: Array) -> Array:
     support = distribution.support
     if support is None or constraints.is_dependent(support):
         return density
-    return jnp.where(support(response), density, -jnp.inf)
+    inside = support(response)  # an end that varies may keep a batch axis of one
+    return jnp.where(
+        inside.reshape(density.shape) if inside.size == density.size else inside, density, -jnp.inf
+    )
 
 
 def _support(distribution: Any) -> Support:

@@ -150,3 +150,23 @@ def series(
     if len(curves) > 1:
         _legend(ax, handles, list(curves))
     return _finished(ax, x_label, y_label)
+
+
+def lines(
+    ax: Any,
+    x: Array,
+    y: Array,
+    x_label: str,
+    y_label: str,
+    *,
+    labels: Sequence[str] = (),
+    marks: Mapping[str, float] = {},
+) -> Any:
+    """A line for each column of `y`, and a named vertical rule at each mark."""
+    ax = _axes(ax)
+    handles = ax.plot(x, y, linewidth=1.2 if labels else 0.6)[: len(labels)]
+    for position, style in zip(marks.values(), ("--", ":")):
+        handles.append(ax.axvline(position, color="0.3", linewidth=1, linestyle=style))
+    if handles:
+        _legend(ax, handles, [*labels, *marks])
+    return _finished(ax, x_label, y_label)

@@ -70,12 +70,16 @@ class FastRefits:
         parts, problem = self.derivatives(z, weights), self.derivatives.problem
         if problem.extra is not None:
             points = jnp.zeros((len(weights), self.factor.shape[1])) if z is None else z
-            parts = jax.tree.map(jnp.add, parts, jax.vmap(self._extra, out_axes=-1)(points))
+            parts = jax.tree.map(
+                jnp.add, parts, jax.vmap(self._extra, out_axes=-1)(points, weights.sum(1, dtype=float))
+            )
         return tuple(part / self.unit for part in parts)
 
-    def _extra(self, z: Array) -> tuple[Array, Array, Array]:
+    def _extra(self, z: Array, total_weight: Array) -> tuple[Array, Array, Array]:
+        problem = dataclasses.replace(self.derivatives.problem, total_weight=total_weight)
+
         def extra(z: Array) -> Array:
-            return self.derivatives.problem.added(self.flat + self.factor @ z)
+            return problem.added(self.flat + self.factor @ z)
 
         return *jax.value_and_grad(extra)(z), jax.hessian(extra)(z)
 
@@ -94,6 +98,7 @@ def _sizes(derivatives: PlainPass | TappedPass, k: int) -> tuple[int, int]:
     """Powers of two that depend on the problem alone, so that any number of replicates compiles once."""
     n = len(derivatives.problem.weights)
     held = n * (k if isinstance(derivatives, PlainPass) and not derivatives.problem.per_row else 1)
+    held = max(held, 32 * derivatives.problem.breadth)
     (wanted, most), budget = (64 if n < 2000 else 32, 1024) if on_cpu() else (2**12, 2**15), room()
     block = power_of_two(min(wanted, budget // max(held, 4 * k * k)))
     return block, max(block, power_of_two(min(most, budget // 4 // max(n, 4 * k * k))))

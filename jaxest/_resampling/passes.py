@@ -47,7 +47,7 @@ class PlainPass:
                 gradient = functools.partial(
                     problem.gradient, columns=columns, weights=weights, present=present
                 )
-                (slope, value, _), (bends, *_) = along(gradient, flat, self.factor)
+                (slope, value, _), (bends, *_) = along(gradient, flat, self.factor, problem.breadth)
                 return value, slope @ self.factor, bends @ self.factor
 
             flat = self.flat if z is None else self.flat + z @ self.factor.T

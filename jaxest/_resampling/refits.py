@@ -13,6 +13,7 @@ from jaxest._arrays import Array, PyTree, map_rows
 from jaxest._resampling.runs import Replicator, check_interrupt
 from jaxest._resampling.schemes import Scheme
 from jaxest._solving.hurried import solve_hurried
+from jaxest._solving.lasso import with_selection
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
 from jaxest._solving.solve import solve
@@ -79,7 +80,7 @@ def one_by_one(fn: Callable[..., Refits], scheme: Scheme, numbers: Array, *each:
 
 def full_refits(problem: Problem, limits: Limits, scheme: Scheme) -> Callable[[Array, Array], Refits]:
     """From the replicates' numbers and starts, by the solver that made the fit."""
-    n, k = len(problem.weights), len(problem.lower)
+    n, k = max(len(problem.weights), problem.breadth), len(problem.lower)
     refit = Partial(_refit, dataclasses.replace(problem, may_skip_rows=True), limits)
     compiled = functools.cache(lambda: mapped(refit, scheme, 8 * k))
 
@@ -102,8 +103,8 @@ def traced_refits(problem: Problem, limits: Limits, start: Array, scheme: Scheme
 
 
 def _refit(problem: Problem, limits: Limits, weights: Array, start: Array) -> Refits:
-    return Refits.of(solve(problem.reweighted(weights), start, limits))
+    return Refits.of(with_selection(solve, problem.reweighted(weights), start, limits))
 
 
 def _hurried_refit(problem: Problem, limits: Limits, start: Array, weights: Array) -> Refits:
-    return Refits.of(solve_hurried(problem.reweighted(weights), start, limits))
+    return Refits.of(with_selection(solve_hurried, problem.reweighted(weights), start, limits))

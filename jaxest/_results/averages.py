@@ -36,7 +36,7 @@ def average(
 ) -> State:
     """With `columns`, of the marginal effects of one column or of a list of them."""
     check_choice("rows", rows, ["sampled", "fixed"])
-    sampling, table = origin.sampling, origin.inputs.columns("an average")
+    sampling, table = origin.sampling.rowwise, origin.inputs.columns("an average")
     if columns is not None and sampling.groups is not None:
         raise ValueError(
             "A marginal effect would move the column in all of a group's rows at once. Take the derivative "
@@ -66,7 +66,8 @@ def average(
             layout, structure=Structure(tuple(effects), (value.structure,) * len(effects))
         )
 
-    means = Means(scenarios, cells, sampling.weights, order)
+    units = origin.sampling
+    means = Means(scenarios, cells, units.weights, order, units.owners, units.inner and sampling.weights)
     title = "Average" if columns is None else "Average marginal effects"
     fixed = state.mapped(means, layout, scale, f"{title}, with the rows taken as fixed").checked()
     if not is_traced(fixed.linear) and state.code == CONVERGED:

@@ -33,6 +33,7 @@ from jaxest._solving.restrictions import Surroundings, linearised, restricted_op
 from jaxest._solving.verdict import CONVERGED, NONFINITE, STALLED, Solution, through_chart
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
+from jaxest._sources.posterior import Posterior
 
 
 class _Drawn(NamedTuple):
@@ -90,9 +91,9 @@ def bootstrap_test(
 def _can_be_trusted_to_draw(tester: Tester) -> bool:
     origin = tester.origin
     return (
-        tester.source.law is not None
+        tester.source.rowwise[1] is not None
         and trusts_the_model(origin.covariance)
-        and not origin.sampling.repeats_rows
+        and not origin.sampling.rowwise.repeats_rows
     )
 
 
@@ -105,9 +106,10 @@ def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: 
             "The wild test needs independent units from one population. Pass cluster=, such as long "
             "periods of a series."
         )
-    if source.problem.extra is not None:
+    if source.problem.extra is not None or isinstance(source, Posterior):
         raise ValueError(
-            "The wild test perturbs the units' scores, so it cannot allow for extra=. Use .test()."
+            "The wild test perturbs the units' scores, so it cannot allow for a prior, a penalty or extra=. "
+            " Use .test()."
         )
     pinned, held, _ = bounds_under_null(
         source.problem, null.x, axes, linearised(source.problem, null.fn, null.near, axes)[1]
@@ -156,7 +158,7 @@ def _parametric(tester: Tester, null: State | Null, key: Array, count: int, run:
         at_null = source.solution._replace(x=null.x, near=null.near, value=null.value)
         model, truth = origin, dataclasses.replace(source, solution=at_null)
     draw = responses(model, truth, 'scheme="parametric"')
-    if source.law is None:
+    if source.rowwise[1] is None:
         origin = dataclasses.replace(
             origin, inputs=dataclasses.replace(origin.inputs, response=model.inputs.response)
         )

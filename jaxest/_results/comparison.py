@@ -10,11 +10,13 @@ from jaxest._report import report
 from jaxest._report.comparisons import Comparison
 from jaxest._results.bootstrap import Bootstrap
 from jaxest._results.descriptions import errors_made
+from jaxest._results.draws import Draws
 from jaxest._results.estimate import Estimate
 from jaxest._results.fit import Fit
 from jaxest._results.profile import Profile
 from jaxest._results.result import Result
 from jaxest._results.test import Test
+from jaxest._sources.posterior import Posterior
 from jaxest._tracing.scope import float64
 
 
@@ -52,7 +54,7 @@ def table(results: Mapping[str, Result], format: str = "text", *, digits: int | 
     if (
         not isinstance(results, Mapping)
         or not results
-        or not all(isinstance(r, Estimate | Bootstrap | Profile | Test) for r in results.values())
+        or not all(isinstance(r, Estimate | Bootstrap | Draws | Profile | Test) for r in results.values())
     ):
         raise TypeError('jx.table takes a dict of results, such as {"simple": first, "full": second}.')
     columns = [_cells(result, digits) for result in results.values()]
@@ -94,6 +96,9 @@ def _figures(result: Result) -> dict[str, str]:
     if not isinstance(result, Fit):
         return {}
     figures, sampling = {"Observations": report.count(result.nobs)}, result._origin.sampling
+    if isinstance(source := result._source, Posterior):
+        has_evidence = not source.no_evidence(sampling) and not source.barred.any()
+        return figures | ({"Log evidence": f"{source.log_evidence:.2f}"} if has_evidence else {})
     if (criteria := result._source.criteria(sampling)) is not None and sampling.weighting != "prob":
         figures |= {name: f"{value:.2f}" for name, value in zip(["Log-likelihood", "AIC", "BIC"], criteria)}
     return figures
@@ -104,10 +109,12 @@ def _source(result: Result) -> str:
         failed = f", of which {sum(result.failures.values()):,} failed" * bool(result.failures)
         kind = "jackknife" if result._jackknife else "bootstrap"
         return f"standard errors from {len(result.replicates):,} {kind} replicates{failed}"
+    if isinstance(result, Draws):
+        return "posterior means and standard deviations"
     if not isinstance(result, Estimate):
         return "95% profile intervals" if isinstance(result, Profile) else "statistic and p-value"
     state = result._state.on_host()
     if not result.ok:
         return f"FAILED ({result.status})"
     made = state.errors if state.origin is None else f"from the {errors_made(state.origin, state.linear)}"
-    return f"standard errors {made}"
+    return "no standard errors" if state.linear.barred.all() else f"standard errors {made}"

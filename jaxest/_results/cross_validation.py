@@ -28,6 +28,7 @@ from jaxest._solving.problem import Columns, Problem
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Inputs, Origin
+from jaxest._sources.posterior import Posterior
 from jaxest._sources.statistic import derivatives
 from jaxest._tracing.capture import Captured, capture
 from jaxest._tracing.fresh import trace
@@ -45,9 +46,13 @@ def cross_validate(
 ) -> State:
     if isinstance(source, Moments) and loss is None:
         raise ValueError("Moments give no loss for a row. Pass loss=, a function of (params, row).")
+    if origin.sampling.inner is not None and loss is not None:
+        raise ValueError(
+            "A held-out group's effects are unknown, so its loss is its marginal one. Drop loss=."
+        )
     sampling = resampled(origin.sampling, origin.inputs.table, cluster)
     is_series = isinstance(origin.covariance, HAC) and not sampling.clusters
-    scheme = _folds(Units.of(sampling), folds, key, is_series)
+    scheme = read_folds(Units.of(sampling), folds, key, is_series)
     replicator = origin.replicator(scheme)
     refits = run(
         replicator, range(scheme.count), "Cross-validation" * progress, [*key, *state.linear.flat[:32]]
@@ -63,7 +68,13 @@ def cross_validate(
             "levels, or use more folds."
         )
     if loss is None:
-        layout, losses = _own_losses(source.problem, refits, scheme, rows, fold)
+        layout, losses = _own_losses(
+            source.uncharted.rowwise[0] if isinstance(source, Posterior) else source.uncharted.problem,
+            refits,
+            scheme,
+            rows,
+            fold,
+        )
     else:
         layout, losses = _given_losses(loss, state, origin, refits.flat[fold], rows)
     if (spoilt := np.unique(rows[~np.isfinite(losses).all(1)])).size:
@@ -95,7 +106,7 @@ def cross_validate(
     return held.under(Origin(statistic, sampling, inputs, covariance))
 
 
-def _folds(units: Units, folds: Any, key: Array, is_series: bool) -> Folds:
+def read_folds(units: Units, folds: Any, key: Array, is_series: bool) -> Folds:
     if isinstance(folds, str) and folds == "loo":
         return Folds.of(units, key, units.count)
     if isinstance(folds, str) or np.ndim(folds):
@@ -124,7 +135,6 @@ def _held_out(scheme: Folds, weights: Array) -> tuple[Array, Array]:
 def _own_losses(
     problem: Problem, refits: Refits, scheme: Folds, rows: Array, fold: Array
 ) -> tuple[Layout, Array]:
-    problem = dataclasses.replace(problem, chart=None)
     if problem.per_row:
         losses = to_host(_by_row(problem.model, problem.columns, refits.flat[fold], rows)) * (
             -1 if problem.is_likelihood else 1

@@ -1,5 +1,6 @@
 """The words of the reports: what was fitted, how the errors were made, and what to beware of."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,9 +17,13 @@ from jaxest._results.result import in_error_units
 from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED, STATUSES
 from jaxest._sources.least_squares import LeastSquares
+from jaxest._sources.mixed import Mixed
+from jaxest._sources.mixture import Mixture
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
+from jaxest._sources.penalized import Penalized
+from jaxest._sources.posterior import Posterior
 from jaxest._sources.statistic import Statistic
 
 _FAR_APART = 1.5
@@ -81,6 +86,11 @@ def errors_made(origin: Origin, linear: Linearisation) -> str:
     if isinstance(origin.source, LeastSquares) and trusts_the_model(origin.covariance):
         bread = "inv(J'J)" if origin.covariance.needs == "law" else "inverse of the observed information"
         return f"{bread}, with sigma as given" if origin.source.is_absolute else f"{bread}, times RSS/(n-k)"
+    if isinstance(origin.source, Penalized) and origin.source.selects:
+        return "none"
+    if isinstance(origin.source, Posterior | Penalized) and origin.covariance.needs == "scale":
+        added = "log prior" if isinstance(origin.source, Posterior) else "penalty"
+        return f"inverse of the observed information plus the curvature of the {added} (Laplace)"
     return origin.covariance.describe(origin.sampling, linear.meat)
 
 
@@ -89,6 +99,11 @@ def marked(names: Sequence[str], mask: Array) -> str:
 
 
 def observations(sampling: Sampling) -> str:
+    if sampling.inner is not None:
+        own = observations(
+            dataclasses.replace(sampling.inner, weighting="freq" if sampling.inner.repeats_rows else None)
+        )
+        return own + ", with sampling weights" * (sampling.weighting == "prob")
     text, units = report.count(float(sampling.nobs)), len(sampling.weights)
     rows = units if sampling.groups is None else len(sampling.groups.rows)
     if sampling.groups is not None:
@@ -114,9 +129,19 @@ def objective(source: Optimum, sampling: Sampling) -> list[tuple[str, str]]:
             ("Moments", moments),
             ("J test", f"{statistic:.2f} on {df} df, p-value {report.p_value(p_value)}"),
         ]
+    if isinstance(source, Posterior):
+        facts = [("Log-likelihood", f"{source.log_likelihood:.3f}")]
+        if source.jeffreys:
+            kind = "expected" if source.jeffreys == "jeffreys" else "observed"
+            return [*facts, ("Prior", f"Jeffreys', from the {kind} information")]
+        has_evidence = not source.no_evidence(sampling) and not source.barred.any()
+        return (
+            facts
+            + [("Log evidence", f"{source.log_evidence:.3f}, by Laplace's approximation")] * has_evidence
+        )
     if (figures := source.criteria(sampling)) is None:
         return [("Total loss", f"{float(source.solution.value):.7g}")]
-    facts = [("Sum of squares", f"{source.rss:.7g}")] if isinstance(source, LeastSquares) else []
+    facts = _own_facts(source)
     if sampling.weighting == "prob":
         beside = "pseudo, with the weights scaled to a mean of 1"
     else:
@@ -124,8 +149,37 @@ def objective(source: Optimum, sampling: Sampling) -> list[tuple[str, str]]:
     return [*facts, ("Log-likelihood", f"{figures.loglik:.3f} ({beside})")]
 
 
+def _own_facts(source: Optimum) -> list[tuple[str, str]]:
+    if isinstance(source, LeastSquares):
+        return [("Sum of squares", f"{source.rss:.7g}")]
+    if isinstance(source, Mixture):
+        rounds = np.isfinite(source.path).all(1).sum() - 1
+        return [("States", f"{source.states}; {rounds} rounds of EM, then Newton's method")]
+    if isinstance(source, Mixed):
+        marginal = source.marginal
+        groups = [
+            f"{grouping.name} ({grouping.count(marginal.copies):,} groups)" for grouping in marginal.groupings
+        ]
+        manner = "crossed " if marginal.hierarchy.dense_size else "nested " * (len(groups) > 1)
+        method = (
+            f"adaptive quadrature with {marginal.nodes} nodes"
+            if marginal.nodes > 1
+            else "Laplace's approximation"
+        )
+        return [("Random effects", f"{listing(groups)}, {manner and manner + 'and '}integrated by {method}")]
+    if isinstance(source, Penalized):
+        given = zip(("l1", "l2"), (source.penalty.l1, source.penalty.l2))
+        sizes = [f"{name} up to {own.max():.4g}" for name, own in given if own is not None and own.any()]
+        return [("Penalty", f"{listing(sizes) or 'none'}; {source.edf:.4g} effective degrees of freedom")]
+    return []
+
+
 def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
     notes = []
+    if isinstance(source, Penalized) and source.selects:
+        return ["No errors are claimed after selection by l1. For its stability, use .bootstrap()."]
+    if isinstance(source, Penalized):
+        notes.append("The estimates are shrunk, and the intervals are centred on them.")
     if source.on_bound.any():
         notes.append(
             f"On a bound, where a Wald error is not valid: {marked(names, source.on_bound)}. Use .profile()."
@@ -135,7 +189,7 @@ def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
             "At a kink or an edge of the objective, where a Wald error is not valid: "
             f"{marked(names, source.at_kink)}. For a kink, use .bootstrap()."
         )
-    if notes and not (source.on_bound | source.at_kink).all():
+    if (edge := source.on_bound | source.at_kink).any() and not edge.all():
         notes.append("The other errors treat those as known.")
     return notes
 
@@ -143,6 +197,8 @@ def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
 def _gap_notes(names: Sequence[str], source: Optimum, origin: Origin, linear: Linearisation) -> list[str]:
     """Says so if the model's own errors and the sandwich are far apart."""
     sampling, is_trusted = origin.sampling, trusts_the_model(origin.covariance)
+    if isinstance(source, Posterior | Penalized):  # these pull the two apart by themselves
+        return []
     if "scale" not in source.offers or sampling.weighting == "prob" or sampling.nobs < _LEAST_TO_COMPARE:
         return []
     if is_trusted:

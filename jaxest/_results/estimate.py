@@ -107,6 +107,7 @@ class Estimate(Result):
         products sum to the HC0 covariance. Sampling weights count as scaled to a mean of one.
         """
         origin, linear = self._require_origin(".influence"), self._linear
+        origin.sampling.require_units(".influence")
         return namespace(linear).where(linear.barred, np.nan, origin.evidence().scores @ linear.factor.T)
 
     @float64

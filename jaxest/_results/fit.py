@@ -1,7 +1,7 @@
 """An estimate that knows its model and data, and the error raised when there is none."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jaxest._results.cross_validation import cross_validate
 from jaxest._results.estimate import Estimate
 from jaxest._results.hypotheses import Tester, information_test
 from jaxest._results.nesting import nested_test
-from jaxest._results.prediction import Prediction, predict
+from jaxest._results.prediction import Prediction, predict, rows_to_predict
 from jaxest._results.profile import Profile
 from jaxest._results.result import plain
 from jaxest._results.simulation import simulate
@@ -40,7 +40,7 @@ class Fit(Estimate):
     @property
     def nobs(self) -> Array:
         """The number of rows or groups used, or the sum of the frequency weights."""
-        nobs = to_host(self._origin.sampling).nobs
+        nobs = to_host(self._origin.sampling).rowwise.nobs
         return plain(nobs if is_traced(nobs) or np.any(nobs % 1) else nobs.astype(int))
 
     @property
@@ -183,7 +183,7 @@ class Fit(Estimate):
         return Profile(state, *self._optimum(".profile()"))
 
     @float64
-    def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> "Fit":
+    def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> Self:
         """Fits the model as it was, from this estimate, with the same declarations, options and covariance.
 
         `data` replaces the data, or is a list with one data set for each part. `fix` holds labels at values.
@@ -192,7 +192,7 @@ class Fit(Estimate):
             raise TypeError('fix= takes a dict from labels to values, such as {"beta[age]": 0.0}.')
         origin = self._require_origin(".refit()")
         recipe = origin.recipe(".refit()")
-        return Fit._of(recipe.remake(origin, None if data is None else recipe.read(data), fix or {}))
+        return self._of(recipe.remake(origin, None if data is None else recipe.read(data), fix or {}))
 
     @float64
     def simulate(self, seed: Any = 0) -> Any:
@@ -210,7 +210,10 @@ class Fit(Estimate):
         >>> fit.predict(lambda b, row: b * row["x"], {"x": [0, 7]}).params.round(6)
         array([ 0. , 15.5])
         """
-        return predict(self._state, self._require_origin(".predict()"), fn, data, scale)
+        origin = self._require_origin(".predict()")
+        return predict(
+            self._state, origin, fn, rows_to_predict(origin.inputs, data), scale, is_new=data is not None
+        )
 
     @float64
     def average(

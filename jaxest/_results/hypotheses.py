@@ -73,6 +73,7 @@ class Tester:
 
     @classmethod
     def of(cls, origin: Origin, source: Optimum) -> "Tester":
+        source.require_ratios()
         if not is_traced(source.solution) and source.at_kink.any():
             raise ValueError(
                 "The fit is at a kink or an edge of the support, where likelihood-ratio and score "
@@ -210,6 +211,7 @@ class AtNull(NamedTuple):
 
 
 def information_test(origin: Origin, source: Optimum) -> Test:
+    origin.sampling.require_units("The information-matrix test")
     if "likelihood" not in source.offers or source.status != CONVERGED or source.at_kink.any():
         raise ValueError("The information-matrix test needs a regular fit from jx.mle, with no extra term.")
     evidence, sampling, covariance = source.evidence(origin.sampling), origin.sampling, origin.covariance

@@ -17,9 +17,12 @@ from jaxest._solving.problem import evaluate
 from jaxest._solving.steps import generic_vector
 from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.least_squares import LeastSquares
+from jaxest._sources.mixture import Mixture
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
+from jaxest._sources.penalized import Penalized
+from jaxest._sources.posterior import Posterior
 
 SMALLER_HOLDS = "the smaller model holds"
 
@@ -40,7 +43,7 @@ def nested_null(tester: Tester, larger: State, smaller: State) -> tuple[Null | N
     own, other = tester.source, smaller.origin.source
     count = len(own.solution.x) - len(other.solution.x)
     _check_comparable(tester.origin, smaller.origin, count)
-    _check_same_data(tester.origin, smaller.origin)
+    check_same_data(tester.origin, smaller.origin)
     value = namespace(other.solution).where(other.status == CONVERGED, other.solution.value, np.nan)
     return _null_by_label(tester, larger, smaller, value), count, value
 
@@ -48,6 +51,19 @@ def nested_null(tester: Tester, larger: State, smaller: State) -> tuple[Null | N
 def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> Test:
     assert smaller.origin is not None
     null, count, value = nested_null(tester, larger, smaller)
+    if (
+        len(
+            {
+                source.states if isinstance(source, Mixture) else 1
+                for source in (tester.source, smaller.origin.source)
+            }
+        )
+        > 1
+    ):
+        raise ValueError(
+            "The fits differ in their number of states, so their ratio is not chi-square. Use "
+            ".bootstrap_test(), or compare their BIC."
+        )
     if null is not None:
         entries = tuple(larger.layout.names[i] for i in null.fn.entries)  # type: ignore[attr-defined]
         state = larger.mapped(
@@ -63,6 +79,11 @@ def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> T
             f"method={method!r} needs the restrictions, but the smaller fit is not this one with some labels "
             'fixed, or left out for 0. Pass them as a function, or use method="lr".'
         )
+    if isinstance(tester.source, Posterior | Penalized):
+        raise ValueError(
+            "The fits have different priors or penalties, so their objectives cannot be compared. Pass the "
+            "restrictions as a function, or use jx.compare."
+        )
     linear = (
         larger.linear
         if trusts_the_model(tester.origin.covariance)
@@ -75,10 +96,10 @@ def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> T
 def _check_comparable(larger: Origin, smaller: Origin, count: int) -> None:
     own, other = larger.source, smaller.source
     assert isinstance(own, Optimum) and isinstance(other, Optimum)
-    if own.title != other.title or isinstance(own, Moments):
+    if own.objective_name != other.objective_name or isinstance(own, Moments):
         raise ValueError(
-            "Only two fits from jx.mle, jx.nls or jx.m_estimate alike have objectives that can be "
-            "compared. Pass the restrictions as a function."
+            "These fits' objectives cannot be compared: they are of different kinds, or of moments. Pass the "
+            "restrictions as a function."
         )
     if count < 1:
         raise ValueError(
@@ -87,41 +108,44 @@ def _check_comparable(larger: Origin, smaller: Origin, count: int) -> None:
         )
     if not is_traced(other.status) and other.status != CONVERGED:
         raise ValueError("The smaller fit failed, so it has no optimum to compare with. Mend it first.")
-    if not larger.sampling.has_units_of(smaller.sampling):
-        sizes = [len(origin.sampling.weights) for origin in (larger, smaller)]
+
+
+def check_same_data(larger: Origin, smaller: Origin) -> None:
+    """As far as the two fits read the same columns."""
+    samplings = [origin.sampling for origin in (larger, smaller)]
+    if all(sampling.weighting != "prob" for sampling in samplings):
+        samplings = [sampling.rowwise for sampling in samplings]
+    if not samplings[0].has_units_of(samplings[1]):
+        sizes = [len(sampling.weights) for sampling in samplings]
         raise ValueError(
             f"The fits use different rows or weights ({sizes[0]:,} and {sizes[1]:,} rows), as happens "
             "when missing values are dropped. Fit the smaller model with .refit(fix=...), or on the same "
             "rows."
         )
-
-
-def _check_same_data(larger: Origin, smaller: Origin) -> None:
-    """As far as the two fits read the same columns."""
     own, other = larger.source, smaller.source
     assert isinstance(own, Optimum) and isinstance(other, Optimum)
     if is_traced(own.problem, other.problem):
         return
     first, second = (
-        dict(zip(o.inputs.read, to_host(s.problem.columns))) for o, s in ((larger, own), (smaller, other))
+        dict(zip(o.inputs.read, to_host(s.rowwise[0].columns))) for o, s in ((larger, own), (smaller, other))
     )
+    groups = [origin.sampling.rowwise.groups for origin in (larger, smaller)]
     coded = larger.inputs.coding.levels.keys() | smaller.inputs.coding.levels.keys()
     pairs = {
         f"column {name!r}": (first[name], second[name])
         for name in first
-        if name in second.keys() - coded
-        and first[name].ndim == second[name].ndim == 1 + bool(larger.sampling.groups)
+        if name in second.keys() - coded and first[name].ndim == second[name].ndim == 1 + bool(groups[0])
     }
-    if larger.sampling.groups is not None and smaller.sampling.groups is not None:
-        pairs = {"their groups' rows": (larger.sampling.groups.sizes, smaller.sampling.groups.sizes)} | pairs
-    if own.law is not None and other.law is not None:
+    if groups[0] is not None and groups[1] is not None:
+        pairs = {"their groups' rows": (groups[0].sizes, groups[1].sizes)} | pairs
+    if own.rowwise[1] is not None and other.rowwise[1] is not None:
         pairs["the response"] = first[larger.inputs.response], second[smaller.inputs.response]
     if isinstance(own, LeastSquares) and isinstance(other, LeastSquares):
         pairs["sigma="] = ([own.log_sigmas, own.is_absolute], [other.log_sigmas, other.is_absolute])
     for title, (a, b) in pairs.items():
         if not np.array_equal(np.asarray(a, float), np.asarray(b, float), equal_nan=True):
             raise ValueError(
-                f"The two fits differ in {title}, so they are not nested. Fit both to the same data."
+                f"The two fits differ in {title}, so they cannot be compared. Fit both to the same data."
             )
 
 
@@ -154,6 +178,10 @@ def _null_by_label(tester: Tester, larger: State, smaller: State, value: Array) 
 
 def _lost_directions(larger: Origin, smaller: Origin, linear: Linearisation) -> Linearisation:
     """Under the null the smaller model's scores are combinations of the larger's. These are the others."""
+    if not larger.sampling.has_units_of(smaller.sampling):
+        raise ValueError(
+            "The fits' units differ, so no sandwich serves both. Pass the restrictions as a function."
+        )
     own, other, root = (
         larger.evidence().scores,
         smaller.evidence().scores,

@@ -99,21 +99,21 @@ def _plotted(column: Column) -> Array:
     return values.astype(str) if values.dtype.kind in "Ob" else values
 
 
-def predict(state: State, origin: Origin, fn: Callable, data: Any, scale: str | None) -> Prediction:
-    inputs, sampling = origin.inputs, origin.sampling
+def rows_to_predict(inputs: Inputs, data: Any) -> Table:
     if data is None:
-        table = inputs.columns(".predict()")
-    else:
-        table = _with_constants_repeated(Table(data))
-        table = table.coded(inputs.coding, rebuild=True) if inputs.coding.is_active else table
-    group = (
-        None
-        if data is None or sampling.groups is None
-        else option_column(table, inputs.group, "group=", None)
-    )
+        return inputs.columns(".predict()")
+    table = _with_constants_repeated(Table(data))
+    return table.coded(inputs.coding, rebuild=True) if inputs.coding.is_active else table
+
+
+def predict(
+    state: State, origin: Origin, fn: Callable, table: Table, scale: str | None, *, is_new: bool
+) -> Prediction:
+    inputs, sampling = origin.inputs, origin.sampling.rowwise
+    group = option_column(table, inputs.group, "group=", None) if is_new and sampling.groups else None
     width = group_width(group) if group else sampling.width
     model, value = read_row_function(fn, state.layout, table, width)
-    if data is not None:
+    if is_new:
         n = table.count_rows(model.used)
         sampling = Sampling(np.ones(n), (), None, n, None)
         sampling = sampling.grouped_by(group, width) if group and width else sampling

@@ -42,6 +42,7 @@ class Profile(Result):
     """
 
     def __init__(self, state: State, origin: Origin, source: Optimum) -> None:
+        source.require_ratios()
         self._state, self._origin, self._linear = state, origin, state.linear
         self._profiler = Profiler(
             source.problem.resident_if_possible(),

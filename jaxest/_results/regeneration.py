@@ -81,7 +81,7 @@ class Regenerating:
         self._simulation.explain_total_failure(refits)
 
     def accelerations(self, linear: Linearisation, maps: Sequence[Map]) -> Array:
-        if not self.is_parametric:  # nothing is known of the scheme's skewness
+        if not self.is_parametric or self.origin.sampling.is_crossed:  # nothing is known of the skewness
             return 0 * linear.se
         return skews(self.origin.evidence().scores, self.origin.sampling.weights, linear)
 

@@ -36,6 +36,7 @@ def read_plan(
     """Also gives the maps from the plan's values to the state's."""
     origin = state.origin
     assert origin is not None
+    scheme = "parametric" if scheme is None and origin.sampling.is_crossed else scheme
     if draws_data(scheme, cluster, strata):
         _require_as_made(state)
         if callable(scheme):
@@ -125,6 +126,7 @@ def read_units(sampling: Sampling, table: Table | None, cluster: Any, strata: An
 
 def resampled(sampling: Sampling, table: Table | None, cluster: Any) -> Sampling:
     """With the clusters to resample, which by default are its own."""
+    sampling.require_units("Resampling the rows")
     if cluster is not None:
         sampling = sampling.clustered_by(
             table, cluster.columns if isinstance(cluster, Cluster) else [cluster]

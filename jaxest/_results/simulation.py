@@ -22,19 +22,18 @@ def simulate(origin: Origin, source: Optimum, seed: Any) -> Any:
 
 def responses(origin: Origin, source: Source, action: str) -> Callable[[Array], Array]:
     """From a key's words to a response for each row supplied, of the kind that the user's column holds."""
-    sampling, table = origin.sampling, origin.inputs.columns(action)
-    if not isinstance(source, Optimum) or source.law is None or not source.problem.per_row:
+    sampling, table = origin.sampling.rowwise, origin.inputs.columns(action)
+    if not isinstance(source, Optimum) or source.rowwise[1] is None or not source.rowwise[0].per_row:
         raise ValueError(f"{action} {NO_LAW}")
     if sampling.repeats_rows:
         raise ValueError(
             f"{action} draws one response a row, but under freq_weights= a row stands for several. "
             "Repeat the rows, and fit without the weights."
         )
-    evidence = source.evidence_at(source.solution.x, np.zeros((len(source.solution.x), 0)), sampling)
     column = table.raw[origin.inputs.response]
 
     def draw(key: Array) -> Array:
-        blocks = [values for _, values in evidence.on_all_rows(simulated_row, 1, key)]
+        blocks = [values for _, values in source.drawing(sampling, key).on_all_rows(simulated_row, 1, key)]
         xp = namespace(blocks, sampling)
         drawn = xp.where((sampling.weights > 0), xp.concatenate(blocks).T, np.nan).T
         if sampling.kept is not None:  # a dropped row has no draw

@@ -73,7 +73,8 @@ def _diverged(problem: Problem, solution: Solution, names: Array, optimum: str) 
     if np.isfinite(solution.root).all():
         return (
             f"{opening}, as happens when a predictor separates the outcomes, or the data prefer a limiting "
-            "case of the model. Drop that part of the model, or hold it with jx.fixed."
+            "case of the model. Drop that part of the model, hold it with jx.fixed, or give it a prior, as "
+            'jx.posterior(..., prior="jeffreys") does.'
         ), list(names[solution.undetermined])
     sign = (
         "jx.mle maximises, so the function must return the log-likelihood and not its negative"
@@ -92,7 +93,9 @@ def _not_finite(problem: Problem, solution: Solution, labels: Labels) -> tuple[s
     )
     terms = np.asarray(row_terms(problem, solution.near))
     if problem.extra is not None and not np.isfinite(np.asarray(problem.extra(problem.flat(solution.near)))):
-        return "The extra= term is not finite at the start. Start where it is.", list(labels.parameters)
+        return "The prior or the extra= term is not finite at the start. Start where it is.", list(
+            labels.parameters
+        )
     gradient = evaluate(problem, solution.near, np.eye(len(solution.x))).gradient
     spoilt = abs(solution.jacobian) @ ~np.isfinite(gradient) > 0
     concerned = [name for name, bad in zip(labels.parameters, spoilt) if bad or not spoilt.any()]

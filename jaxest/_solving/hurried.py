@@ -1,7 +1,5 @@
 """Plain Newton steps, for the many small fits of a simulation. They accept only a clearly regular optimum."""
 
-import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,11 +8,11 @@ from jax import lax
 
 from jaxest._arrays import Array, choose, equilibrated, norm
 from jaxest._solving.newton import Limits
-from jaxest._solving.problem import Evaluation, Problem
+from jaxest._solving.problem import Problem
 from jaxest._solving.steps import generic_vector, nudged
+from jaxest._solving.tapped import tapped_evaluator
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution, through_chart
 from jaxest._tracing.fast_math import with_fast_math
-from jaxest._tracing.taps import usable_taps
 
 _MOST_STEPS = 25
 
@@ -35,7 +33,7 @@ class _Walk(NamedTuple):
 @jax.jit
 def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
     """The status is "stalled" wherever the full solver is needed. The result has no derivative."""
-    k, eye, evaluate = len(start), jnp.eye(len(start)), with_fast_math(_evaluator(problem, start))
+    k, eye, evaluate = len(start), jnp.eye(len(start)), with_fast_math(tapped_evaluator(problem, start))
 
     def advance(last: _Walk) -> _Walk:
         x, found = last.trial, evaluate(last.trial)
@@ -98,30 +96,3 @@ def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
         status=jnp.where(last.settled, CONVERGED, STALLED).astype(int),
         steps=last.steps,
     )
-
-
-def _evaluator(problem: Problem, start: Array) -> Callable[[Array], Evaluation]:
-    """With taps, the Hessian is X' D X, and only the diagonal of the scores' outer product is filled."""
-    is_plain = type(problem) is Problem and problem.per_row and problem.chart is None
-    eye, weights, n = jnp.eye(len(start)), problem.weights, len(problem.weights)
-    if not is_plain or (taps := usable_taps(problem.model.program)) is None:
-        return lambda x: problem.evaluated(x, eye)
-    columns, count = problem.counted(problem.columns, weights != 0), len(taps.shared)
-    loadings = jax.vmap(lambda row: taps.slopes(problem.model, start, row), axis_size=n)(columns)
-    turned = [loading.T for loading in loadings]
-
-    def evaluate(x: Array) -> Evaluation:
-        values = jax.vmap(lambda row: taps.values(problem.model, x, row), out_axes=taps.axes, axis_size=n)(
-            columns
-        )
-        terms, *derivatives = problem.tap_derivatives(taps, n)(values, columns)
-        bends = dict(zip(itertools.combinations_with_replacement(range(count), 2), derivatives[count:]))
-        scores: Array = sum(slope * own for slope, own in zip(derivatives, turned))
-        hessian = sum(
-            (sum(bends[min(a, b), max(a, b)] * own for b, own in enumerate(turned)) * weights) @ loading
-            for a, loading in enumerate(loadings)
-        )
-        sums = terms @ weights, abs(terms) @ weights, scores @ weights, hessian, jnp.diag(scores**2 @ weights)
-        return problem.evaluated(x, eye, sums)
-
-    return evaluate

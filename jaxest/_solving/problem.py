@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, is_traced, to_host
+from jaxest._arrays import Array, PyTree, is_traced, to_host, transformed
 from jaxest._tracing import devices
-from jaxest._tracing.blocks import block_length, sum_blocks
+from jaxest._tracing.blocks import WIDE_VECTORS, block_length, sum_blocks
 from jaxest._tracing.capture import Captured
+from jaxest._tracing.fast_math import with_fast_math
 from jaxest._tracing.streams import Stream
 from jaxest._tracing.taps import Taps, tap_derivatives
 
@@ -39,12 +40,18 @@ class Problem:
     """Whether a weight may be zero."""
     takes_weights: bool = dataclasses.field(default=False, metadata={"static": True})
     """`model(flat, *columns, weights)` then gives the total, and a term is its derivative in a weight."""
-    extra: Captured | None = None
+    extra: Callable[[Array], Array] | None = None
     """A term of the flat parameters that is added once."""
+    shares_extra: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether it is added for each unit of weight instead, as a penalty on a mean is."""
     spring: Callable[[Array], Array] | None = None
     """A penalty on the flat parameters that imposes a restriction."""
     residual: Captured | None = None
     """If a term is half a square: its root, with the model's arguments."""
+    joint: Captured | None = None
+    """If a term is a mixture: each state's log density, with the model's arguments."""
+    breadth: int = dataclasses.field(default=0, metadata={"static": True})
+    """If the terms have rows of their own: about how many numbers they hold for one derivative."""
     stream: Stream | None = None
 
     @property
@@ -104,7 +111,8 @@ class Problem:
         """The part of the objective that belongs to no row."""
         flat, added = self.flat(x), jnp.zeros(())
         if self.extra is not None:
-            added += -self.extra(flat) if self.is_likelihood else self.extra(flat)
+            extra = self.extra(flat) * (self.total_weight if self.shares_extra else 1.0)
+            added += -extra if self.is_likelihood else extra
         return added if self.spring is None else added + self.spring(flat)
 
     def objective(self, x: Array, present: Array) -> Array:
@@ -135,7 +143,7 @@ class Problem:
 
         def block(columns: Columns, weights: Array) -> tuple[Array, ...]:
             (gradient, total, terms), (bends, _, scores) = along(
-                lambda x: self.gradient(x, columns, weights, weights != 0), x, basis
+                lambda x: self.gradient(x, columns, weights, weights != 0), x, basis, self.breadth
             )
             return total, (weights * jnp.abs(terms)).sum(), gradient, bends, (scores * weights) @ scores.T
 
@@ -183,11 +191,21 @@ class Problem:
         return self.over_blocks(block, len(x))[0]
 
     def scores(self, x: Array, basis: Array) -> Array:
-        return -along(lambda x: self.terms(x, self.weights != 0), x, basis)[1].T
+        def terms(x: Array) -> Array:
+            own, is_shared = self.terms(x, present := self.weights != 0), self.shares_extra
+            return own + present * self.added(x) / self.total_weight if is_shared else own
+
+        return -along(terms, x, basis, self.breadth)[1].T
 
 
-def along(fn: Callable, x: Array, basis: Array) -> tuple:
-    """`fn(x)`, and its derivatives along the columns of `basis` on a new first axis."""
+def along(fn: Callable, x: Array, basis: Array, breadth: int = 0) -> tuple:
+    """`fn(x)`, and its derivatives along the columns of `basis` on a new first axis.
+
+    They are taken in turn if each holds many numbers: its `breadth`.
+    """
+    if breadth > block_length(1) and basis.shape[1] > 1:
+        value, linear = jax.linearize(fn, x)
+        return value, jax.lax.map(linear, basis.T)
     return jax.vmap(lambda v: jax.jvp(fn, (x,), (v,)), in_axes=1, out_axes=(None, 0))(basis)
 
 
@@ -241,6 +259,28 @@ def row_terms(problem: Problem, x: Array) -> Array:
 @jax.jit
 def _row_terms(problem: Problem, x: Array) -> Array:
     return problem.terms(x, problem.weights != 0)
+
+
+def total_of_terms(problem: Problem, x: Array) -> Array:
+    return summed(_total_of_terms, problem, x)
+
+
+@jax.jit
+def _total_of_terms(problem: Problem, x: Array) -> Array:
+    return problem.total_and_terms(x, problem.columns, problem.weights, problem.weights != 0)[0]
+
+
+def gradient_pass(problem: Problem, x: Array) -> tuple[Array, Array]:
+    """The objective and its gradient."""
+    return _gradient(problem, x) if transformed() else summed(_compiled_gradient, problem, x)
+
+
+def _gradient(problem: Problem, x: Array) -> tuple[Array, Array]:
+    values, gradients = with_fast_math(problem.slopes)(x[None])
+    return values[0], gradients[0]
+
+
+_compiled_gradient = jax.jit(_gradient, compiler_options=WIDE_VECTORS)
 
 
 def summed(fn: Callable, problem: Problem, *arguments: Array) -> PyTree:

@@ -8,6 +8,7 @@ from jaxest._solving.gauss_newton import approach
 from jaxest._solving.head_start import head_start
 from jaxest._solving.hurried import solve_hurried
 from jaxest._solving.implicit import solve_traced
+from jaxest._solving.lasso import with_selection
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.solve import solve_with_retries
@@ -17,9 +18,14 @@ from jaxest._tracing.replicate import listening
 
 def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
     """The lowest optimum reached from the rows of `starts`, or the first failure if there is none."""
+    return best_and_start(problem, starts, limits)[0]
+
+
+def best_and_start(problem: Problem, starts: Array, limits: Limits) -> tuple[Solution, Array]:
+    """`best_solution`, and which start led to it."""
     traced = transformed()
 
-    def from_start(start: Array) -> Solution:
+    def smooth(problem: Problem, start: Array, limits: Limits) -> Solution:
         if (replicate := listening()) and replicate.is_hurried:
             found = solve_hurried(problem, start, limits)
             replicate.needs_solver |= found.status != CONVERGED
@@ -29,14 +35,17 @@ def best_solution(problem: Problem, starts: Array, limits: Limits) -> Solution:
         closer = approach(problem, start) if problem.is_sum_of_squares else head_start(problem, start, limits)
         return solve_with_retries(problem, start, closer, limits)
 
+    def from_start(start: Array) -> Solution:
+        return with_selection(smooth, problem, start, limits)
+
     if len(starts) == 1:
-        return from_start(starts[0])
+        return from_start(starts[0]), 0
     solutions = map_rows(from_start, jax.device_put(starts) if traced else starts)
     xp = namespace(solutions)
     values = xp.where(solutions.status == CONVERGED, solutions.value, np.inf)
     # Of equal optima, such as mirror images, the earliest wins.
     best = (values <= values.min() + 1e-10 * abs(values.min())).argmax()
-    return jax.tree.map(lambda leaf: leaf[best], solutions)
+    return jax.tree.map(lambda leaf: leaf[best], solutions), best
 
 
 def scattered_starts(problem: Problem, start: Array, count: int) -> Array:

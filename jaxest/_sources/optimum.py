@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -21,6 +21,7 @@ from jaxest._resampling.fast_refits import FastRefits
 from jaxest._resampling.refits import Refits, full_refits, traced_refits
 from jaxest._resampling.runs import Replicator
 from jaxest._resampling.schemes import Scheme
+from jaxest._solving.diagnosis import Labels
 from jaxest._solving.newton import MAX_STEPS, Limits
 from jaxest._solving.problem import Problem, evaluate
 from jaxest._solving.verdict import CONVERGED, Solution
@@ -76,6 +77,38 @@ class Optimum:
         return ((self.solution.jacobian != 0) & self.solution.at_kink[..., None, :]).any(-1)
 
     @property
+    def barred(self) -> Array:
+        """The parameters that have no Wald error."""
+        return self.on_bound | self.at_kink | self.solution.undetermined
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the objective is smooth and free around the optimum."""
+        return not (self.solution.at_bound | self.solution.at_kink).any()
+
+    @property
+    def objective_name(self) -> str:
+        """Fits that share it have objectives that can be compared."""
+        return "likelihood" if type(self) is Optimum and self.problem.is_likelihood else self.title
+
+    @property
+    def rowwise(self) -> tuple[Problem, Law | None]:
+        """The problem whose terms are the user's own function, and the response's distribution in it."""
+        return self.problem, self.law
+
+    def drawing(self, sampling: Sampling, key: Array) -> ModelEvidence:
+        """That from which a data set's responses are drawn."""
+        (problem, law), x = self.rowwise, self.solution.x
+        return ModelEvidence(problem, x, np.zeros((len(x), 0)), law, sampling.rowwise)
+
+    def require_ratios(self) -> None:
+        """Raises if differences in the objective have no known distribution."""
+
+    def cause(self, labels: Labels) -> str:
+        """What the estimator knows about a failure, as sentences that each begin with a space."""
+        return ""
+
+    @property
     def offers(self) -> Collection[str]:
         if not self.problem.is_likelihood:
             return {"leverage"}
@@ -92,7 +125,7 @@ class Optimum:
         """With the problem in the flat parameters, for derivatives away from the optimum."""
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, chart=None))
 
-    def likelihood(self, sampling: Sampling) -> tuple[Array, int] | None:
+    def likelihood(self, sampling: Sampling) -> tuple[Array, Array] | None:
         """The log-likelihood, and how many parameters were fitted to it."""
         return (
             (-to_host(self.solution.value), self.solution.x.shape[-1]) if self.problem.is_likelihood else None
@@ -101,7 +134,7 @@ class Optimum:
     def criteria(self, sampling: Sampling) -> Criteria | None:
         if (found := self.likelihood(sampling)) is None:
             return None
-        (loglik, k), nobs = found, to_host(sampling).nobs
+        (loglik, k), nobs = found, to_host(sampling).rowwise.nobs
         return Criteria(loglik, 2 * k - 2 * loglik, k * namespace(nobs).log(nobs) - 2 * loglik)
 
     def linearisation(self, is_trusted: bool) -> Linearisation:
@@ -113,8 +146,7 @@ class Optimum:
         trusted = is_trusted | (self.status == CONVERGED)
         solution = self.solution
         factor = namespace(solution.root, trusted).where(trusted, solution.jacobian @ self.root, np.nan)
-        barred = self.on_bound | self.at_kink | solution.undetermined
-        return Linearisation(solution.flat, factor, Meat(None), None, solution.void, barred)
+        return Linearisation(solution.flat, factor, Meat(None), None, solution.void, self.barred)
 
     def evidence(self, sampling: Sampling) -> ModelEvidence:
         return self.evidence_at(self.solution.near, self.root, sampling)
@@ -146,13 +178,8 @@ class Optimum:
                 1,
             )
         problem, (unit, finest) = problem.resident_if_possible(), self.error_scales(origin)
-        solved = full_refits(problem, self.refit_limits(scheme.accuracy * finest), scheme)
-        if (
-            parameters is None
-            or problem.stream
-            or not unit > 0
-            or (solution.at_bound | solution.at_kink).any()
-        ):
+        solved = self.full_refits(problem, self.refit_limits(scheme.accuracy * finest), scheme, parameters)
+        if parameters is None or problem.stream or not unit > 0 or not self.is_regular:
             size = 1 if problem.stream else 256
             return Replicator(lambda numbers: solved(numbers, np.tile(start, (len(numbers), 1))), size)
         factor, tolerance = solution.jacobian @ solution.root, scheme.accuracy / 2 * finest
@@ -170,6 +197,11 @@ class Optimum:
             return Refits(flat, status)
 
         return Replicator(make, fast.chunk)
+
+    def full_refits(
+        self, problem: Problem, limits: Limits, scheme: Scheme, parameters: Parameters | None
+    ) -> Callable[[Array, Array], Refits]:
+        return full_refits(problem, limits, scheme)
 
     def lineariser(self, origin: Origin) -> Partial:
         return Partial(

@@ -27,6 +27,7 @@ from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import listing, quoted
+from jaxest._modelling.setup import Setup
 from jaxest._resampling.runs import Replicator
 from jaxest._resampling.schemes import Scheme
 from jaxest._tracing.streams import Stream
@@ -45,6 +46,7 @@ class Recipe(NamedTuple):
     """Those that name a column or hold one."""
     model: "Origin | None" = None
     """The fit that `params` belong to, if that is not the origin itself."""
+    setup: Setup | None = None
 
     def read(self, data: Any) -> list[Table]:
         if len(self.tables) == 1:
@@ -158,6 +160,8 @@ class Origin:
 
     def cover(self, linear: Linearisation, layout: Layout) -> Linearisation:
         """Gives the values, or a function of them, this origin's meat and degrees of freedom."""
+        if self.covariance.needs != "scale":
+            self.sampling.require_units("This covariance")
         check_offered(self.covariance, self.source.offers)
         evidence = self.evidence()
         df = reference_df(self.sampling, evidence)

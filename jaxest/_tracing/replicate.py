@@ -42,6 +42,24 @@ def inside(replicate: Replicate | None) -> Iterator[None]:
         _current.reset(token)
 
 
+_in_statistic = contextvars.ContextVar("in_statistic", default=False)
+
+
+@contextlib.contextmanager
+def given_weights() -> Iterator[None]:
+    """Around a `statistic(data, w)`."""
+    token = _in_statistic.set(True)
+    try:
+        yield
+    finally:
+        _in_statistic.reset(token)
+
+
+def weights_resample() -> bool:
+    """Whether a fit's frequency weights stand for resampling."""
+    return _in_statistic.get()
+
+
 def enclosing() -> Replicate | None:
     return _current.get()
 

@@ -1,0 +1,69 @@
+"""The optimum of a penalised likelihood."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import cast
+
+import jax
+
+from jaxest._arrays import Array, namespace, to_host
+from jaxest._inputs.parameters import Parameters
+from jaxest._inputs.sampling import Sampling
+from jaxest._solving.lasso import Penalty
+from jaxest._sources.optimum import Optimum
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Penalized(Optimum):
+    log_likelihood: Array
+    """Without the penalty."""
+    edf: Array
+    multiple: Array
+    """Of the strengths that were first given."""
+
+    @property
+    def penalty(self) -> Penalty:
+        return cast(Penalty, self.problem.extra)
+
+    @property
+    def selects(self) -> bool:
+        return self.penalty.l1 is not None
+
+    @property
+    def title(self) -> str:
+        return "Penalised fit"
+
+    @property
+    def barred(self) -> Array:
+        return super().barred | self.selects
+
+    @property
+    def is_regular(self) -> bool:
+        return super().is_regular and not self.selects
+
+    @property
+    def offers(self) -> Collection[str]:
+        return {"scale"} if self.selects else super().offers
+
+    def inner_start(self, parameters: Parameters | None) -> Array:
+        """With the zeros exact, unless they are on a bound."""
+        start, problem = super().inner_start(parameters), self.problem
+        is_zero = self.solution.at_kink & (self.solution.x == 0) & (problem.lower < 0) & (problem.upper > 0)
+        return namespace(start, is_zero).where(is_zero, 0.0, start)
+
+    def require_ratios(self) -> None:
+        if self.selects:
+            raise ValueError(
+                "Profiles and tests are not valid after an l1 penalty has selected the parameters. Use "
+                ".bootstrap(), or refit the selected ones on other data."
+            )
+
+    def likelihood(self, sampling: Sampling) -> tuple[Array, Array]:
+        return to_host((self.log_likelihood, self.edf))
+
+
+def effective_df(penalty: Penalty, total_weight: Array, factor: Array, free: Array) -> Array:
+    """tr(inv(H + P) H) over the `free` coordinates, if `factor` is a root of that inverse in the flat ones."""
+    shrinkage = total_weight * penalty.l2 @ (factor**2).sum(1)
+    return namespace(shrinkage, free).asarray(free).sum() - shrinkage
