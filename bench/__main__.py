@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import jax
 
-from bench import bootstrap, fitting, inference, moments, nist, scale, simulation
+from bench import bootstrap, fitting, inference, lasso, mixed, mixture, moments, nist, scale, simulation
 
 SECTIONS = {
     "bootstrap": bootstrap.run,
@@ -21,6 +21,9 @@ SECTIONS = {
     "sandwich": inference.run_sandwiches,
     "gmm": moments.run_gmm,
     "pipeline": moments.run_pipelines,
+    "mixed": mixed.run,
+    "mixture": mixture.run,
+    "lasso": lasso.run,
     "nist": nist.run,
 }
 
@@ -39,7 +42,7 @@ def main():
     jax.config.update("jax_enable_x64", True)  # for the hand-written peer
     libraries = ", ".join(
         f"{name} {version(name)}"
-        for name in ("jaxest", "jax", "statsmodels", "iminuit", "delicatessen", "numpy")
+        for name in ("jaxest", "jax", "statsmodels", "iminuit", "delicatessen", "scikit-learn", "numpy")
     )
     cores = f"{os.cpu_count()} {platform.machine()} cores"
     device = jax.devices()[0].device_kind

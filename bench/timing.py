@@ -44,8 +44,23 @@ def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def require_agreement(what, gap, limit):
+def require_agreement(what, gap, limit, unit="standard errors"):
     if not gap <= limit:
-        raise SystemExit(
-            f"{what}: the answers differ by {gap:.1e} standard errors, over the limit of {limit:.0e}."
-        )
+        raise SystemExit(f"{what}: the answers differ by {gap:.1e} {unit}, over the limit of {limit:.0e}.")
+
+
+def loosest(fn, tolerances, limit):
+    """The time at the first tolerance for which `fn` gives a gap within the limit, or None."""
+    for tolerance in tolerances:
+        took, gap = timed(lambda tolerance=tolerance: fn(tolerance))
+        if gap <= limit:
+            return took if took > 10 else min(took, warm(lambda tolerance=tolerance: fn(tolerance), 2))
+    return None
+
+
+def is_wanted(name, wanted):
+    return not wanted or any(part in name for part in wanted)
+
+
+def chosen(options, cases):
+    return {name: case for name, case in cases.items() if is_wanted(name, options.data)}

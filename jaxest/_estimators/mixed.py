@@ -42,7 +42,7 @@ def mixed(
 ) -> MixedFit:
     """Maximises the likelihood of `loglik(params, row, z)` with the effects `z` integrated out.
 
-    `z[column]` is the standard normal effect of the row's group in that column, which the model scales itself.
+    `z[column]` is the standard normal effect of the row's group in that column, and the model scales it.
     Whether factors are nested or crossed is read from their labels. The outermost group is the unit of
     sandwiches and resampling; crossed effects leave none.
 

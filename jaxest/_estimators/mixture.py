@@ -15,7 +15,7 @@ from jaxest._modelling.parts import Part, require_arguments
 from jaxest._results.mixture_fit import MixtureFit
 from jaxest._solving.em import climb, expectation, has_twins, scattered_shares
 from jaxest._solving.head_start import subsample
-from jaxest._solving.newton import MAX_STEPS, TOL
+from jaxest._solving.newton import MAX_STEPS, TOL, Limits
 from jaxest._solving.problem import Problem
 from jaxest._solving.starts import best_and_start
 from jaxest._solving.verdict import CONVERGED, Solution
@@ -48,7 +48,7 @@ def mixture(
     max_steps: int = MAX_STEPS,
     starts: int | Sequence[PyTree] = 1,
 ) -> MixtureFit:
-    """Maximises the sum over the rows of log sum_z exp(`joint(params, row, z)`), for z from 0 to `states` - 1.
+    """Maximises the rows' total of log sum_z exp(`joint(params, row, z)`), for z from 0 to `states` - 1.
 
     `joint` is log p(row, z), so it includes the state's log probability. EM climbs from the start, with each
     M step solved by Newton's method. When it begins to creep, Newton's method finishes on the marginal
@@ -89,23 +89,24 @@ def _solve(job: Job) -> Mixture:
     setup, problem = job.setup, job.setup.problem
     # Many rows climb as a subsample does, but a rare state may need them all.
     if transformed() or len(problem.weights) < 4 * _SUBSAMPLE:
-        solution, path = _optimum(job, stopped(problem))
+        solution, path = _optimum(job, stopped(problem), job.limits)
     else:
-        solution, path = _optimum(job, subsample(problem, _SUBSAMPLE))
+        rough = job.limits._replace(tol=np.float64(0.1))
+        solution, path = _optimum(job, subsample(problem, _SUBSAMPLE), rough)
         if solution.status != CONVERGED:
-            solution, path = _optimum(job, problem)
-    start = setup.parameters.coordinates(setup.parameters.flat)
-    solution = aligned(problem, solution, start, job.limits)
+            solution, path = _optimum(job, problem, rough)
     return Mixture.of(problem, solution, job.limits, setup.law, setup.parameters, path)
 
 
-def _optimum(job: Job, climbed: Problem) -> tuple[Solution, Array]:
-    starts, shares = _starts(job, climbed)
+def _optimum(job: Job, climbed: Problem, limits: Limits) -> tuple[Solution, Array]:
+    """`limits` are those of the M steps."""
+    (starts, shares), problem, parameters = _starts(job, climbed), job.setup.problem, job.setup.parameters
     ends, paths = map_rows(
-        lambda i: climb(climbed, starts[i], shares[i], job.limits), stopped(np.arange(len(starts)))
+        lambda i: climb(climbed, starts[i], shares[i], limits), stopped(np.arange(len(starts)))
     )
-    solution, best = best_and_start(job.setup.problem, ends, job.limits)
-    return solution, paths[best]
+    solution, best = best_and_start(problem, ends, job.limits)
+    start = parameters.coordinates(parameters.flat)
+    return aligned(problem, climbed, solution, start, job.limits), paths[best]
 
 
 def _starts(job: Job, problem: Problem) -> tuple[Array, Array]:

@@ -10,8 +10,6 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, to_host
 from jaxest._estimators.fitting import Job, fit_parts
-from jaxest._inference.covariances import Cluster
-from jaxest._inference.hac import HAC
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.strengths import read_strengths
 from jaxest._modelling import terms
@@ -19,7 +17,7 @@ from jaxest._modelling.parts import read_parts
 from jaxest._results.penalized_fit import PenalizedFit
 from jaxest._solving.lasso import Penalty
 from jaxest._solving.newton import MAX_STEPS, TOL
-from jaxest._sources.penalized import Penalized, effective_df
+from jaxest._sources.penalized import Penalized, check_covariance, effective_df
 from jaxest._tracing.scope import float64
 
 
@@ -66,20 +64,17 @@ def penalized(
     shape = {"response": response, "support": support, "per_row": per_row, "group": group}
     parts, sets = read_parts(loglik, data, terms.likelihood, missing=missing, **shape, **weights)
     l1, l2 = copy.deepcopy((l1, l2)) if not is_traced(l1, l2) else (l1, l2)  # a refit reads them again
-    solve = functools.partial(_solve, l1, l2, cov is not None and not isinstance(cov, Cluster | HAC))
+    solve = functools.partial(_solve, l1, l2, cov)
     if cov is None:
         cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
     options = {"cov": cov, "throw": throw, "tol": tol, "max_steps": max_steps, "starts": starts}
     return fit_parts(parts, init, sets, solve=solve, result=PenalizedFit, **options)
 
 
-def _solve(l1: PyTree, l2: PyTree, wants_errors: bool, job: Job, multiple: Array = 1.0) -> Penalized:
+def _solve(l1: PyTree, l2: PyTree, cov: Any, job: Job, multiple: Array = 1.0) -> Penalized:
     setup, parameters = job.setup, job.setup.parameters
     penalty = _penalty(parameters, l1, l2).times(multiple)
-    if wants_errors and penalty.l1 is not None:
-        raise ValueError(
-            "No errors are valid after l1 has selected the parameters. Drop cov=, and use .bootstrap()."
-        )
+    check_covariance(penalty, cov)
     problem = dataclasses.replace(setup.problem, extra=penalty, shares_extra=True)
     solution = job.best(problem)
     total, flat = to_host(problem.total_weight), solution.flat

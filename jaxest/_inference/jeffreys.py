@@ -84,7 +84,7 @@ def _expected(problem: Problem, law: Law, x: Array, basis: Array, row: Columns) 
     )
 
     def information(*leaves: Array) -> Array:
-        matrix, mass = (given := structure.unflatten(leaves))[1].information(given[0], *given[2:])
+        matrix, mass = (given := jax.tree.unflatten(structure, leaves))[1].information(given[0], *given[2:])
         return matrix * jnp.where(abs(mass - 1) < MASS_TOLERANCE, 1.0, jnp.nan)
 
     return in_both_modes(information, jax.jacfwd)(*leaves)

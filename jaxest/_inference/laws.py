@@ -139,8 +139,10 @@ class Density:
         return moments[:, 1:], mass
 
     def draw(self, problem: Problem, x: Array, row: Columns, key: Array) -> tuple[Array, Array]:
-        if self.distribution is not None:
-            return self.distribution(problem.flat(x), row).sample(key).astype(float), 1.0
+        if self.distribution is not None and not _holds_binomial(
+            own := self.distribution(problem.flat(x), row)
+        ):
+            return own.sample(key).astype(float), 1.0
         rule, masses = self._rule(problem, x, row)
         mass = self.expectation(problem, x, row, lambda y: jnp.zeros(0))[1]
 
@@ -175,6 +177,16 @@ class Multivariate:
 
     def draw(self, problem: Problem, x: Array, row: Columns, key: Array) -> tuple[Array, Array]:
         return self.distribution(problem.flat(x), row).sample(key).astype(float), 1.0
+
+
+def _holds_binomial(distribution: Any) -> bool:
+    """NumPyro's sampler fails on a count held as a float, and is slightly biased from a mean of 10."""
+    from numpyro.distributions import BetaBinomial, BinomialLogits, BinomialProbs
+
+    def is_binomial(node: Any) -> bool:
+        return isinstance(node, BinomialProbs | BinomialLogits | BetaBinomial)
+
+    return any(map(is_binomial, jax.tree.leaves(distribution, is_binomial)))
 
 
 def _divergence(truth: Any, other: Any) -> Array:

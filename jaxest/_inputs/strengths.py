@@ -28,7 +28,7 @@ def read_strengths(parameters: Parameters, given: PyTree, option: str) -> Array 
             )
     parts = []
     for leaf, item in zip(leaves, parameters.declarations):
-        value = next((value for path, value in by_path.items() if _covers(path, leaf)), 0.0)
+        value: Array = next((value for path, value in by_path.items() if _covers(path, leaf)), 0.0)
         value = (
             value if is_traced(value) else aligned(value, dataclasses.replace(item, per=None)).astype(float)
         )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -48,7 +48,9 @@ class ByFactor(Mapping):
 
 
 jax.tree_util.register_pytree_node(
-    ByFactor, lambda z: (list(z.values()), z.names), lambda names, values: dict(zip(names, values))
+    ByFactor,
+    lambda z: (list(z.values()), z.names),
+    lambda names, values: cast(ByFactor, dict(zip(names, values))),
 )
 
 

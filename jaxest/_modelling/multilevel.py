@@ -126,8 +126,8 @@ def _check_size(factors: Sequence[Random], nested: int, hierarchy: Hierarchy, no
     )
     if (count := sum(own.size for own in factors)) > _MOST_SCALARS:
         raise ValueError(
-            f"A row has {count} random effects, and the limit is {_MOST_SCALARS}. For an effect of each level "
-            "of a column within a group, name the two columns in a tuple."
+            f"A row has {count} random effects, and the limit is {_MOST_SCALARS}. For an effect of each "
+            "level of a column within a group, name the two columns in a tuple."
         )
     if dense and nodes > 1:
         raise ValueError(
@@ -136,8 +136,8 @@ def _check_size(factors: Sequence[Random], nested: int, hierarchy: Hierarchy, no
     if dense > _MOST_DENSE or dense * links * hierarchy.innermost > _MOST_BORDER:
         raise ValueError(
             f"The {dense:,} effects of {crossing} cross the {links * hierarchy.innermost:,} of {chain}. The "
-            f"limits are {_MOST_DENSE:,} for the first number, and 2^24 for their product. Drop a factor, or, "
-            "if its labels start again in each outer group, name the two columns in a tuple."
+            f"limits are {_MOST_DENSE:,} for the first number, and 2^24 for their product. Drop a factor, "
+            "or, if its labels start again in each outer group, name the two columns in a tuple."
         )
     if nodes > 1 and nodes**links * hierarchy.innermost > _MOST_GRID:
         raise ValueError(
@@ -147,7 +147,7 @@ def _check_size(factors: Sequence[Random], nested: int, hierarchy: Hierarchy, no
 
 
 def _chunked(grouping: Clusters) -> tuple[Array, Array, Clusters | None]:
-    """The rows in each slot, which slots are real, and the chunks' groups. No group is padded to the largest."""
+    """The rows in each slot, which slots are real, and the chunks' groups. Little of it is padding."""
     n = len(grouping.codes)
     if is_traced(grouping):
         return np.arange(n)[None], np.ones((1, n), bool), grouping
@@ -181,8 +181,8 @@ def _units(rows: Sampling, outermost: Clusters | None) -> Sampling:
         if not is_traced(differs) and differs.any():
             raise ValueError(
                 f"The weights differ within a group of {grouping.name}, in "
-                f"{rows_phrase(rows.positions(np.flatnonzero(differs)))}. That group is the unit, so give its "
-                "rows one weight; in jx.bootstrap, pass it as cluster=."
+                f"{rows_phrase(rows.positions(np.flatnonzero(differs)))}. That group is the unit, so give "
+                "its rows one weight; in jx.bootstrap, pass it as cluster=."
             )
         unit_weights = normalised(unit_weights, weighting)
         inner = dataclasses.replace(rows, weights=is_counted, weighting="freq")

@@ -151,7 +151,7 @@ class _Reader:
 
     def terms(self, params: PyTree, data: Any) -> Array:
         sites = self._sites(params, data, lambda column: column)
-        by_row = sum(
+        by_row: Array = sum(
             jnp.moveaxis(own := log_terms(sites[name]), axis, 0).reshape(own.shape[axis], -1).sum(1)
             for name, axis in self.axes.items()
         )
@@ -182,7 +182,8 @@ class _Reader:
             return jax.vmap(one)(rows), self.terms(params, whole)[rows]
 
         try:
-            return np.allclose(*jax.jit(both)(params), rtol=1e-9, atol=1e-12)
+            alone, among_all = jax.jit(both)(params)
+            return np.allclose(alone, among_all, rtol=1e-9, atol=1e-12)
         except Exception:
             return False
 
@@ -200,7 +201,7 @@ class _Reader:
 
 
 class _Columns(Mapping):
-    """The data as the model takes them. What does not have the rows is a setting, and stays as it was given."""
+    """The data as the model takes them. What lacks the rows is a setting, and stays as it was given."""
 
     def __init__(self, reader: _Reader, given: Any, widen: Callable[[Array], Array]) -> None:
         self._reader, self._given, self._widen = reader, given, widen

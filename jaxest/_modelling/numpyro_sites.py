@@ -62,7 +62,7 @@ def log_terms(site: dict[str, Any]) -> Array:
 
 
 def read_init(sites: Sites, shifted: Sites, init: PyTree) -> dict[str, Declared]:
-    """The declarations, from two runs at different points. `init` may give some sites a start, or declare more about them."""
+    """The declarations, from runs at two points. `init` may give a site a start, or declare more about it."""
     names = [name for name, site in sites.items() if is_parameter(site)]
     if not isinstance(init, Mapping | None):
         raise TypeError("For a NumPyro model, init is None or a dict with starts for some of its sites.")
@@ -112,10 +112,10 @@ def _declaration(site: dict[str, Any], shifted: dict[str, Any]) -> Declared:
     if support.event_dim:
         raise ValueError(
             f"The site {site['name']!r} has the support {support}, which no declaration matches. Sample a "
-            "correlation matrix with LKJ in place of its Cholesky factor, or write the log-likelihood yourself."
+            "correlation matrix with LKJ in place of its Cholesky factor, or write the log-likelihood."
         )
-    ends = [
+    low, high = [
         np.where(getattr(support, end, far) == getattr(other, end, far), getattr(support, end, far), far)
         for end, far in (("lower_bound", -np.inf), ("upper_bound", np.inf))
     ]
-    return Declared(value, *ends)
+    return Declared(value, low, high)

@@ -131,7 +131,7 @@ class Means:
     order: Array
     owners: Array | None = None
     """If the function's rows or groups lie within the units: the unit of each, and how often it counts."""
-    copies: Array | None = None
+    copies: Array = None
 
     def __call__(self, flat: Array) -> Array:
         return self._means(self._values(flat)).ravel()[self.order]

@@ -13,11 +13,12 @@ from jaxest._arrays import Array, PyTree, map_rows
 from jaxest._resampling.runs import Replicator, check_interrupt
 from jaxest._resampling.schemes import Scheme
 from jaxest._solving.hurried import solve_hurried
-from jaxest._solving.lasso import with_selection
+from jaxest._solving.lasso import selects, with_selection
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED, STATUSES, Solution
+from jaxest._solving.working_set import MOST_DENSE
 from jaxest._tracing.blocks import on_cpu
 from jaxest._tracing.devices import Kernel, each_wanted, in_chunks, power_of_two, replicated, room
 from jaxest._tracing.replicate import listening
@@ -86,7 +87,8 @@ def full_refits(problem: Problem, limits: Limits, scheme: Scheme) -> Callable[[A
 
     def make(numbers: Array, starts: Array) -> Refits:
         # Compiling the whole solver takes seconds. It saves a fixed time a step, which long passes dwarf.
-        if problem.stream or (on_cpu() and (len(numbers) <= n // 2000 or n * k > 200_000)):
+        is_long = len(numbers) <= n // 2000 or n * k > 200_000 or (selects(problem) and k > MOST_DENSE)
+        if problem.stream or (on_cpu() and is_long):
             return one_by_one(refit, scheme, numbers, starts)
         return compiled().make(numbers, starts)
 

@@ -141,7 +141,7 @@ class Modes:
             return mean_if_distribution(fn(params, row, ByFactor(names, take)))
 
         def loadings(params: PyTree, row: Any) -> list[Array]:
-            """Beside each value: its slopes in the effects, then their groups, or -1 for a factor not read."""
+            """Beside each value: its slopes in the effects, then their groups, or -1 for one not read."""
 
             def values(shift: Array) -> tuple[list[Array], Array]:
                 groups = [-1.0] * len(factors)
@@ -194,8 +194,8 @@ class Modes:
         )
         if not is_traced(strays) and strays.any():
             raise ValueError(
-                f"A nested group lies in another outer group than in the fit, in {rows_phrase(np.flatnonzero(strays))} "
-                "of the predictions. Correct the labels."
+                "A nested group lies in another outer group than in the fit, in "
+                f"{rows_phrase(np.flatnonzero(strays))} of the predictions. Correct the labels."
             )
         return variances
 
@@ -221,7 +221,7 @@ def _variances(
     )
 
     def one(item: tuple[Array, Array]) -> tuple[Array, Array]:
-        (given, loading), path, group, strays = item, list[Array](), -1, False
+        (given, loading), path, group, strays = item, list[Array](), jnp.array(-1), jnp.array(False)
         for link in reversed(range(links)):
             strays |= (group >= 0) & (given[owners[link]] >= 0) & (given[owners[link]] != group)
             group = jnp.maximum(group, given[owners[link]])

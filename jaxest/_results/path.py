@@ -21,6 +21,7 @@ from jaxest._results.result import Result
 from jaxest._solving.lasso import Local, descend
 from jaxest._solving.paths import Points, follow
 from jaxest._solving.problem import Problem
+from jaxest._solving.working_set import WorkingSet, pulls
 from jaxest._sources.penalized import Penalized
 from jaxest._tracing.scope import float64
 
@@ -72,7 +73,7 @@ class Path(Result):
         return self._points.flat.copy()
 
     def summary(self) -> "pd.DataFrame":
-        """By strength: `nonzero`, `edf`, `loglik`, `aic`, `bic`, and after `.cross_validate()` `cv` and `cv_se`."""
+        """By strength: `nonzero`, `edf`, `loglik`, `aic` and `bic`; cross-validated, also `cv`, `cv_se`."""
         import pandas as pd
 
         (_, flat, loglik, edf), fit = self._points, self._fit
@@ -132,7 +133,7 @@ class Path(Result):
         if by is None:
             penalty = cast(Penalized, self._fit._source).penalty
             shown = (penalty.l2 > 0) | (False if penalty.l1 is None else penalty.l1[penalty.places] > 0)
-            labels = [name for name, own in zip(self.names, shown) if own] * (shown.sum() <= _MOST_LABELLED)
+            labels = [name for name, own in zip(self.names, shown) if own and shown.sum() <= _MOST_LABELLED]
             ax = plots.lines(
                 ax, self.strengths, self._points.flat[:, shown], "strength", "estimate", labels=labels
             )
@@ -193,14 +194,15 @@ def _default_multiples(source: Penalized, problem: Problem, count: int) -> tuple
     bare, is_wide = dataclasses.replace(problem, extra=None), len(x) > (to_host(problem.weights) > 0).sum()
     if penalty.l1 is None:
         ridge = total * (source.solution.jacobian**2).T @ penalty.l2
-        ratios = (abs(Local.at(bare, x).hessian.diagonal()) / ridge)[ridge > 0]
+        ratios = (abs(Local.at(bare, x, WorkingSet()).hessian.diagonal()) / ridge)[ridge > 0]
         return x, np.geomspace(1e2 * ratios.max(), 1e-4 * ratios.min(), count)
     shrunk = penalty.l1 > 0
-    null = descend(bare, np.where(shrunk, 1e100, 0.0), Local.at(bare, np.where(shrunk, 0.0, x)))[0]
-    pull = np.where(
-        problem.lower >= 0, -null.gradient, np.where(problem.upper <= 0, null.gradient, abs(null.gradient))
-    )
-    if not (top := (pull / (total * penalty.l1))[shrunk].max() * (1 + 1e-6)) > 0:
+    barrier = np.where(shrunk, 1e100, 0.0)
+    null = descend(bare, barrier, Local.first(bare, barrier, np.where(shrunk, 0.0, x)))[0]
+    if (
+        not (top := (pulls(problem, null.gradient)[shrunk] / penalty.l1[shrunk]).max() / total * (1 + 1e-6))
+        > 0
+    ):
         raise ValueError(
             "With the penalised parameters at zero, the likelihood has no slope in them. Pass strengths=."
         )

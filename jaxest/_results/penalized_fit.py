@@ -1,7 +1,7 @@
 """What `jx.penalized` returns."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, Self, cast
 
 import jax
 
@@ -9,7 +9,7 @@ from jaxest._arrays import Array
 from jaxest._results.fit import Fit
 from jaxest._results.path import Path
 from jaxest._results.result import plain
-from jaxest._sources.penalized import Penalized
+from jaxest._sources.penalized import Penalized, check_covariance
 from jaxest._tracing.scope import float64
 
 
@@ -30,6 +30,11 @@ class PenalizedFit(Fit):
     def strength(self) -> Array:
         """The largest entry of l1, or of l2 if there is none."""
         return plain(cast(Penalized, self._source).penalty.strength)
+
+    def with_cov(self, kind: Any) -> Self:
+        """The same estimate under another covariance. After l1, only clusters or a time order."""
+        check_covariance(cast(Penalized, self._source).penalty, kind)
+        return super().with_cov(kind)
 
     @float64
     def path(self, strengths: int | Sequence[float] = 100) -> Path:

@@ -29,14 +29,13 @@ class PosteriorFit(Fit):
         source = cast(Posterior, self._state.on_host().origin.source)  # type: ignore[union-attr]
         reason, barred = source.no_evidence(self._origin.sampling), self._linear.barred
         if reason is None and not is_traced(barred) and barred.ndim == 1 and barred.any() and self.ok:
-            reason = f"the posterior is not near normal around {quoted(self.names, barred)}. Move the prior inwards"
+            reason = (
+                f"the posterior of {quoted(self.names, barred)} is far from normal. Move the prior inwards"
+            )
         if reason is not None:
             raise ValueError(f"There is no evidence: {reason}.")
-        return plain(
-            namespace(barred).where(
-                (source.status == CONVERGED) & ~barred.any(-1), source.log_evidence, np.nan
-            )
-        )
+        is_sound = (source.status == CONVERGED) & ~barred.any(-1)
+        return plain(namespace(source).where(is_sound, source.log_evidence, np.nan))
 
     @float64
     def sample(
@@ -51,8 +50,9 @@ class PosteriorFit(Fit):
     ) -> Draws:
         """That many draws in each chain, by NumPyro's No-U-Turn sampler (Hoffman and Gelman, 2014).
 
-        The chains start around the mode, with the Laplace covariance as their inverse mass matrix. The `warmup`
-        adapts its scales, and the step size to the mean `acceptance`, which can be raised against divergences.
+        The chains start around the mode, with the Laplace covariance as their inverse mass matrix. The
+        `warmup` adapts its scales, and the step size to the mean `acceptance`. Raise that against
+        divergences.
         """
         self._require_single(".sample()")
         for option, count, least in (("draws", draws, 4), ("chains", chains, 1), ("warmup", warmup, 20)):

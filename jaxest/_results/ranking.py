@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 def compare(fits: Mapping[str, Fit], *, prior: Mapping[str, float] | None = None) -> "pd.DataFrame":
     """A frame with a row for each fit of the same data: its `loglik`, and `aic` and `bic` or `log_evidence`.
 
-    Posteriors also get `log_bayes_factor`, against the best, and each model's posterior `probability`. `prior`
-    gives the models' prior odds by name, which are by default even.
+    Posteriors also get `log_bayes_factor`, against the best, and each model's posterior `probability`.
+    `prior` gives the models' prior odds by name, which are by default even.
 
     >>> import jaxest as jx
     >>> from jax.scipy.stats import norm
     >>> def fit(sd):
-    ...     return jx.posterior(lambda m, y: norm.logpdf(y, m), 0.0, [3.0], prior=lambda m: norm.logpdf(m, 0, sd))
+    ...     prior = lambda mean: norm.logpdf(mean, 0, sd)
+    ...     return jx.posterior(lambda mean, y: norm.logpdf(y, mean), 0.0, [3.0], prior=prior)
     >>> jx.compare({"narrow": fit(1.0), "wide": fit(3.0)}).probability.round(3).tolist()
     [0.27, 0.73]
     """

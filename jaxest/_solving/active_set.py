@@ -16,7 +16,7 @@ class _Set(NamedTuple):
     proceed: Array
 
 
-def model_optimum(x: Array, gradient: Array, hessian: Array, l1: Array, low: Array, high: Array) -> Array:
+def model_optimum(hessian: Array, x: Array, gradient: Array, l1: Array, low: Array, high: Array) -> Array:
     """Of gradient @ d + d @ hessian @ d / 2 + l1 @ abs(z), for z = x + d. NaN where it is not convex."""
     xp, places = namespace(x, gradient, hessian, l1), np.arange(len(x))
     scale = xp.where(hessian.diagonal() > 0, hessian.diagonal(), 1.0) ** 0.5
@@ -31,11 +31,12 @@ def model_optimum(x: Array, gradient: Array, hessian: Array, l1: Array, low: Arr
         stops = is_blocked & (places == room.argmin())
         z = xp.where(stops, ends, z + xp.minimum(room.min(), 1.0) * step)
 
-        # At the optimum over the free coordinates, the one that gains most by moving is set free.
+        # At the optimum over the free coordinates, the one that gains most by moving is set free. The margin
+        # keeps out a column that only repeats a free one.
         slope = gradient + hessian @ (z - x)
         up = xp.where(z < high, -slope - xp.where(z >= 0, l1, -l1), 0.0)
         down = xp.where(z > low, slope + xp.where(z > 0, l1, -l1), 0.0)
-        pull = xp.where(free, 0.0, (xp.maximum(up, down) - 1e-11 * (l1 + abs(gradient))) / scale)
+        pull = xp.where(free, 0.0, (xp.maximum(up, down) - 1e-8 * l1 - 1e-11 * abs(gradient)) / scale)
         enters = ~is_blocked & (places == pull.argmax()) & (pull > 0)
         signs = xp.where(enters & (z == 0), xp.where(up > down, 1.0, -1.0), signs)
         is_stuck = is_blocked & (room.min() <= 0)
@@ -57,7 +58,8 @@ def _solved(hessian: Array, scale: Array, free: Array, slope: Array) -> Array:
 
     step, own = np.zeros(len(free)), np.flatnonzero(free)
     if own.size:
-        scaled = hessian[own][:, own] / scale[own] / scale[own, None] + 1e-13 * np.eye(own.size)
-        _, found, failed = dposv(scaled, slope[own] / scale[own])
-        step[own] = np.nan if failed else found / scale[own]
+        block = hessian.take(own, 0).take(own, 1)
+        block.flat[:: own.size + 1] += 1e-13 * scale[own] ** 2
+        _, found, failed = dposv(block.T, slope[own], lower=True, overwrite_a=True)
+        step[own] = np.nan if failed else found
     return step

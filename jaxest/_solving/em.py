@@ -41,11 +41,11 @@ def _log_joints(problem: Problem, x: Array) -> Array:
 
 def expectation(problem: Problem, x: Array) -> tuple[Array, Array]:
     """Each row's probabilities of the states, and the log-likelihood."""
-    joints = log_joints(problem, x)
-    xp, top = namespace(joints), joints.max(1, keepdims=True)
+    joints = log_joints(problem, x).T.copy()  # NumPy is slow to reduce a short last axis
+    xp, top = namespace(joints), joints.max(0)
     odds = xp.exp(joints - top)
-    total = odds.sum(1, keepdims=True)
-    return odds / total, to_host(problem.weights) @ (top + xp.log(total))[:, 0]
+    total = odds.sum(0)
+    return (odds / total).T, (to_host(problem.weights) * (top + xp.log(total))).sum()
 
 
 def maximisation(problem: Problem, shares: Array, x: Array, limits: Limits) -> tuple[Array, Array]:
@@ -53,9 +53,9 @@ def maximisation(problem: Problem, shares: Array, x: Array, limits: Limits) -> t
     assert problem.joint is not None
     completed = dataclasses.replace(
         problem,
-        model=_Completed(problem.joint),
+        model=_Completed(problem.joint),  # type: ignore[arg-type]
         columns=(*problem.columns, shares),
-        stream=None,  # type: ignore[arg-type]
+        stream=None,
     )
     found = (solve_compiled if is_traced(x, shares) else solve)(completed, x, limits)
     xp, is_sound = namespace(found), found.status == CONVERGED
@@ -66,6 +66,7 @@ class _Climb(NamedTuple):
     x: Array
     shares: Array
     loglik: Array
+    gain: Array
     path: Array
     rounds: Array
     proceed: Array
@@ -74,16 +75,18 @@ class _Climb(NamedTuple):
 def climb(problem: Problem, start: Array, shares: Array, limits: Limits) -> tuple[Array, Array]:
     """From the first round's shares to where EM begins to creep, and the points so far, padded with NaN."""
     xp, places = namespace(start, shares), np.arange(MOST_ROUNDS + 1)[:, None]
-    least_gain = 1e-3 + 1e-5 * problem.total_weight
 
     def advance(last: _Climb) -> _Climb:
         x, is_sound = maximisation(problem, last.shares, last.x, limits)
         (shares, loglik), rounds = expectation(problem, x), last.rounds + is_sound
-        proceed = is_sound & (loglik > last.loglik + least_gain) & (rounds < MOST_ROUNDS)
-        return _Climb(x, shares, loglik, xp.where(places == rounds, x, last.path), rounds, proceed)
+        gain = loglik - last.loglik
+        creeps = (rounds > 5) & (gain > last.gain / 2) & (gain < 3e-3 * problem.total_weight)
+        proceed = is_sound & ~creeps & (gain > 1e-3 + 1e-5 * problem.total_weight) & (rounds < MOST_ROUNDS)
+        return _Climb(x, shares, loglik, gain, xp.where(places == rounds, x, last.path), rounds, proceed)
 
     path = xp.where(places == 0, start, np.nan)
-    first = _Climb(start, shares, np.float64(-np.inf), path, np.int64(0), xp.isfinite(shares).all())
+    lowest = np.float64(-np.inf)
+    first = _Climb(start, shares, lowest, -lowest, path, np.int64(0), xp.isfinite(shares).all())
     last = while_loop(lambda state: state.proceed, advance, first)
     return last.x, last.path
 

@@ -1,7 +1,7 @@
-"""A start that is all but the optimum, for problems whose Hessian is costly.
+"""The optimum of a problem whose Hessian is costly, with one of them.
 
 A subsample gives a first optimum and its curvature. Passes that take only the gradient then close the gap,
-and leave the solver about two Hessians to confirm it.
+and one Hessian confirms the end.
 """
 
 import dataclasses
@@ -10,14 +10,17 @@ import jax
 import numpy as np
 
 from jaxest._arrays import Array, norm
-from jaxest._solving.newton import Limits
+from jaxest._solving.newton import TOL, Limits, Stop, search_from
 from jaxest._solving.nonsmooth import bfgs_update
-from jaxest._solving.problem import Problem, gradient_pass
-from jaxest._solving.solve import solve
-from jaxest._solving.verdict import CONVERGED
+from jaxest._solving.problem import Problem, evaluate, gradient_pass
+from jaxest._solving.quadratic import first_frame
+from jaxest._solving.solve import solve, solve_with_retries
+from jaxest._solving.steps import locate
+from jaxest._solving.verdict import CONVERGED, Solution, judge
 
 _LEAST_WORK = 2e8
-"""In rows times parameters squared. Below it, compiling two more passes costs more than it saves."""
+"""In rows times parameters squared. Below it, compiling two more passes costs more than it saves, but
+not for a mixture, whose term is several models."""
 _MOST_PASSES = 25
 
 
@@ -29,35 +32,55 @@ def subsample(problem: Problem, size: int) -> Problem:
     return jax.device_put(sample)
 
 
-def head_start(problem: Problem, start: Array, limits: Limits) -> Array:
-    """Returns `start` itself if the problem is small, or if the subsample has no regular optimum."""
+def solve_with_head_start(problem: Problem, start: Array, limits: Limits) -> Solution:
+    """The usual search takes over if the problem is small, or if anything on the way is irregular."""
     n, k = len(problem.weights), len(start)
-    size = max(2**15, 100 * k)
-    if not problem.per_row or problem.extra is not None or n * k**2 < _LEAST_WORK or n < 4 * size:
-        return start
+    size, is_costly = max(2**15, 100 * k), n * k**2 >= _LEAST_WORK or problem.joint is not None
+    if not problem.per_row or problem.extra is not None or not is_costly or n < 4 * size:
+        return solve_with_retries(problem, start, start, limits)
     sample = subsample(problem, size)
     total = float(sample.total_weight)
     found = solve(sample, start, limits._replace(tol=np.float64(1e-2))) if total else None
     if found is None or found.status != CONVERGED or (found.at_bound | found.at_kink).any():
-        return start
-    return _quasi_newton(problem, found.x, found.root * (total / problem.total_weight) ** 0.5, limits)
+        return solve_with_retries(problem, start, start, limits)
+    root = found.root * (total / float(problem.total_weight)) ** 0.5
+    x, has_arrived = _quasi_newton(problem, found.x, root, limits)
+    is_plain = has_arrived and not problem.may_have_kinks
+    confirmed = _confirmed(problem, x, root, found.steps, limits) if is_plain else None
+    return solve_with_retries(problem, start, x, limits) if confirmed is None else confirmed
 
 
-def _quasi_newton(problem: Problem, x: Array, root: Array, limits: Limits) -> Array:
-    """BFGS from the inverse Hessian root @ root.T, for as long as whole steps behave."""
+def _confirmed(problem: Problem, x: Array, root: Array, steps: Array, limits: Limits) -> Solution | None:
+    """The curvature is stable if it is much like the subsample's, which lies many standard errors away."""
+    found = evaluate(problem, x, root)
+    if not found.is_finite or abs(np.linalg.eigvalsh(found.hessian) - 1).max() > 0.5:
+        return None
+    here = locate(problem, first_frame(problem, x, found, root)._replace(change=0 * root))
+    # The verdict takes one more step, which squares the distance.
+    if not here.is_within(100 * min(limits.tol, TOL)):
+        return None
+    search = search_from(here, steps, np.int64(Stop.SETTLED))
+    solution = judge(problem, search, np.zeros(len(x), bool), limits)
+    return solution if solution.status == CONVERGED and not solution.at_bound.any() else None
+
+
+def _quasi_newton(problem: Problem, x: Array, root: Array, limits: Limits) -> tuple[Array, bool]:
+    """BFGS from the inverse Hessian root @ root.T while whole steps behave, and whether it arrived."""
     inverse = np.eye(len(x))
     value, gradient = gradient_pass(problem, x)
     slope = gradient @ root
     # The first step is many standard errors long, whatever the scale of the objective.
-    goal = 1e-2 * limits.tol * norm(slope)
+    goal = min(limits.tol, TOL) * norm(slope)
     for _ in range(_MOST_PASSES):
         step = -inverse @ slope
         trial = x + root @ step
-        if norm(step) < goal or not ((trial > problem.lower) & (trial < problem.upper)).all():
+        if not ((trial > problem.lower) & (trial < problem.upper)).all():
             break
+        if norm(step) < goal:
+            return trial, True
         new_value, gradient = gradient_pass(problem, trial)
         change = gradient @ root - slope
         if not (new_value <= value + 1e-12 * abs(value) and step @ change > 0):
             break
         x, value, slope, inverse = trial, new_value, slope + change, bfgs_update(inverse, step, change)
-    return x
+    return x, False

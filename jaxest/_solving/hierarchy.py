@@ -182,4 +182,6 @@ class Factor:
             total += own**2 / self.pivots[c][group]
             left = None if left is None else left - self.border[c][:, group] * own / self.pivots[c][group]
             chain = [value - ratio[group] * own for value, ratio in zip(chain, self.ratios[c])]
-        return total if left is None else total + (solve_triangular(self.root, left, lower=True) ** 2).sum()
+        if self.root is None or left is None:
+            return total
+        return total + (solve_triangular(self.root, left, lower=True) ** 2).sum()

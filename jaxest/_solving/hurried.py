@@ -12,6 +12,7 @@ from jaxest._solving.problem import Problem
 from jaxest._solving.steps import generic_vector, nudged
 from jaxest._solving.tapped import tapped_evaluator
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution, through_chart
+from jaxest._solving.working_set import WorkingSet
 from jaxest._tracing.fast_math import with_fast_math
 
 _MOST_STEPS = 25
@@ -33,7 +34,11 @@ class _Walk(NamedTuple):
 @jax.jit
 def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
     """The status is "stalled" wherever the full solver is needed. The result has no derivative."""
-    k, eye, evaluate = len(start), jnp.eye(len(start)), with_fast_math(tapped_evaluator(problem, start))
+    k, eye, evaluate = (
+        len(start),
+        jnp.eye(len(start)),
+        with_fast_math(tapped_evaluator(problem, start, WorkingSet())),
+    )
 
     def advance(last: _Walk) -> _Walk:
         x, found = last.trial, evaluate(last.trial)

@@ -5,7 +5,7 @@ With the zeros held and the signs known the objective is smooth, so the usual so
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jaxest._solving.opening import usable_start
 from jaxest._solving.problem import Problem, gradient_pass, summed
 from jaxest._solving.tapped import tapped_evaluator
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution
+from jaxest._solving.working_set import MOST_DENSE, WorkingSet
 from jaxest._tracing.fast_math import with_fast_math
 
 _MOST_STEPS = 300
@@ -28,7 +29,7 @@ _STIFFNESS = 1e14
 class Penalty:
     """Called on the flat parameters, it is minus the smooth part of the penalty."""
 
-    l1: Array | None
+    l1: Array
     """For each coordinate. None if there is none."""
     l2: Array
     slopes: Array
@@ -53,20 +54,28 @@ class Local(NamedTuple):
     """The smooth part of the objective around a point. The Hessian may be from an earlier one."""
 
     x: Array
+    working: WorkingSet
     value: Array
     gradient: Array
     hessian: Array
+    """Over the working set, as is the next."""
     spread: Array
     """The scores' sums of squares."""
 
     @classmethod
-    def at(cls, problem: Problem, x: Array) -> "Local":
-        return cls(x, *summed(_curvature_pass, problem, x))
+    def at(cls, problem: Problem, x: Array, working: WorkingSet) -> "Local":
+        return cls(x, working, *summed(_curvature_pass, problem, x, working))
+
+    @classmethod
+    def first(cls, problem: Problem, l1: Array, x: Array) -> "Local":
+        is_wide = len(x) > MOST_DENSE and not is_traced(x)
+        working = WorkingSet.of(problem, l1, x, gradient_pass(problem, x)[1]) if is_wide else WorkingSet()
+        return cls.at(problem, x, working)
 
 
 @jax.jit
-def _curvature_pass(problem: Problem, x: Array) -> tuple[Array, ...]:
-    found = with_fast_math(tapped_evaluator(problem, x))(x)
+def _curvature_pass(problem: Problem, x: Array, working: WorkingSet) -> tuple[Array, ...]:
+    found = with_fast_math(tapped_evaluator(problem, x, working))(x)
     return found.value, found.gradient, found.hessian, found.outer.diagonal()
 
 
@@ -88,8 +97,12 @@ def descend(problem: Problem, l1: Array, here: Local) -> tuple[Local, Array]:
     """
     xp = namespace(here)
 
+    def renewed(here: Local) -> Local:
+        return Local.at(problem, here.x, WorkingSet.of(problem, l1, here.x, here.gradient))
+
     def advance(last: _Descent) -> _Descent:
-        here = cond(last.needs_hessian, lambda: Local.at(problem, last.here.x), lambda: last.here)
+        here = cond(last.needs_hessian, lambda: renewed(last.here), lambda: last.here)
+        own = here.working.own
         x, bends, is_fresh = here.x, abs(here.hessian.diagonal()), last.is_fresh | last.needs_hessian
         unit = xp.minimum(xp.where(bends > 0, here.spread / xp.where(bends > 0, bends, 1.0), 0.0).mean(), 1.0)
         hessian = here.hessian + xp.diag(last.damping * (bends + xp.minimum(here.spread, 1e3 * bends + 1)))
@@ -98,28 +111,27 @@ def descend(problem: Problem, l1: Array, here: Local) -> tuple[Local, Array]:
             xp.where((end == 0) & (l1 > 0), 0.0, 0.1 * x + 0.9 * end)
             for end in (problem.lower, problem.upper)
         ]
-        target = model_optimum(x, here.gradient, hessian, l1, *ends)
+        target = here.working.placed(model_optimum(hessian, *map(own, (x, here.gradient, l1, *ends))), x)
         move = target - x
         gain = -here.gradient @ move - l1 @ (abs(target) - abs(x))
         is_convex, blur = xp.isfinite(gain), 1e-13 * abs(here.value)
-        settled = gain < 1e-8 * unit + 1e-2 * blur * (last.gain < 10 * gain)
+        is_near = gain < 1e-8 * unit + 1e-2 * blur * (last.gain < 10 * gain)
 
         trial = xp.where(is_convex, xp.where(last.fraction == 1, target, x + last.fraction * move), x)
+        change = here.working.placed(here.hessian @ own(trial - x), 0 * x)
         value, gradient = cond(
-            settled | ~is_convex,
-            lambda: (
-                here.value + (here.gradient + here.hessian @ (trial - x) / 2) @ (trial - x),
-                here.gradient + here.hessian @ (trial - x),
-            ),
+            is_near | ~is_convex,
+            lambda: (here.value + (here.gradient + change / 2) @ (trial - x), here.gradient + change),
             lambda: gradient_pass(problem, trial),
         )
+        misses = here.working.misses(problem, l1, gradient)
         fall = here.value - value + l1 @ (abs(x) - abs(trial))
-        fell = settled | ((fall >= 0.05 * last.fraction * gain - blur) & xp.isfinite(gradient).all())
+        fell = is_near | ((fall >= 0.05 * last.fraction * gain - blur) & xp.isfinite(gradient).all())
         is_slow = (gain > 0.03 * last.gain) | (last.fraction < 1)
         return _Descent(
             here=choose(fell, here._replace(x=trial, value=value, gradient=gradient), here),
             is_fresh=is_fresh & ~fell,
-            needs_hessian=xp.where(fell, is_slow, ~is_fresh),
+            needs_hessian=xp.where(fell, is_slow | misses, ~is_fresh),
             damping=xp.where(
                 is_convex, last.damping / xp.where(fell, 4, 1), xp.maximum(10 * last.damping, 1e-4)
             ),
@@ -128,26 +140,31 @@ def descend(problem: Problem, l1: Array, here: Local) -> tuple[Local, Array]:
             ),
             gain=xp.where(fell, gain, last.gain),
             steps=last.steps + 1,
-            settled=settled,
+            settled=is_near & ~misses,
         )
 
-    no = np.False_
-    first = _Descent(here, no, no, *np.array([0.0, 1.0, np.inf]), np.int64(0), no)
+    no, number = np.False_, np.float64
+    first = _Descent(here, no, no, number(0), number(1), number(np.inf), np.int64(0), no)
     last = while_loop(lambda state: ~state.settled & (state.steps < _MOST_STEPS), advance, first)
     return last.here, last.settled
+
+
+def selects(problem: Problem) -> bool:
+    return isinstance(problem.extra, Penalty) and problem.extra.l1 is not None
 
 
 def with_selection(
     solver: Callable[..., Solution], problem: Problem, start: Array, limits: Limits
 ) -> Solution:
     """`solver`, after the zeros and signs of an l1 penalty, if there is one, have been found."""
-    penalty = problem.extra
-    if not isinstance(penalty, Penalty) or penalty.l1 is None:
+    if not selects(problem):
         return solver(problem, start, limits)
+    penalty = cast(Penalty, problem.extra)
     frozen, start, l1 = stopped((problem, start, penalty.l1 * problem.total_weight))
     here, settled = (_selected_compiled if is_traced(start) else _selected)(frozen, l1, start)
 
-    xp, x, bends = namespace(here), here.x, abs(here.hessian.diagonal())
+    xp, x, working = namespace(here), here.x, here.working
+    bends = working.placed(abs(here.hessian.diagonal()), 0 * x)
     held, bends = (l1 > 0) & (x == 0), xp.where(bends > 0, bends, 1.0)
     smooth = dataclasses.replace(
         penalty,
@@ -158,8 +175,11 @@ def with_selection(
     )
     inset = 1e-9 * bends**-0.5
     inside = xp.where(x <= problem.lower, x + inset, xp.where(x >= problem.upper, x - inset, x))
-    found = solver(dataclasses.replace(problem, extra=smooth), inside, limits)
-    is_lost = (found.status == CONVERGED) & ~settled
+    found = solver(
+        working.restricted(dataclasses.replace(problem, extra=smooth)), working.own(inside), limits
+    )
+    found = working.widened(problem, found)
+    xp, is_lost = namespace(found), (found.status == CONVERGED) & ~settled
     return found._replace(
         x=xp.where(held, 0.0, found.x),
         flat=xp.where(held[penalty.places], 0.0, found.flat),
@@ -171,9 +191,10 @@ def with_selection(
 
 
 def _selected(problem: Problem, l1: Array, start: Array) -> tuple[Local, Array]:
-    mended = usable_start(problem, start)[0]
+    working = WorkingSet.of(problem, l1, start, 0 * start)
+    mended = working.placed(usable_start(working.restricted(problem), working.own(start))[0], start)
     return descend(
-        problem, l1, Local.at(problem, namespace(start).where((start == 0) & (l1 > 0), 0.0, mended))
+        problem, l1, Local.first(problem, l1, namespace(start).where((start == 0) & (l1 > 0), 0.0, mended))
     )
 
 

@@ -66,8 +66,14 @@ def newton(problem: Problem, x: Array, found: Evaluation, limits: Limits, steps:
     xp, usable = namespace(x), found.is_finite
     found = Evaluation(*(xp.where(usable, part, 0.0) for part in found))
     start = locate(problem, first_frame(problem, x, found))
+    first = search_from(start, steps, xp.where(usable, Stop.RUNNING, Stop.NONFINITE))
+    return while_loop(lambda s: s.stop == Stop.RUNNING, lambda s: _advance(problem, limits, s), first)
+
+
+def search_from(start: Point, steps: Array, stop: Array) -> Search:
+    xp = namespace(start.frame.x)
     zero, no = xp.zeros((), int), xp.asarray(False)
-    first = Search(
+    return Search(
         start=start,
         here=start,
         furthest=start,
@@ -75,13 +81,12 @@ def newton(problem: Problem, x: Array, found: Evaluation, limits: Limits, steps:
         marched=zero,
         radius=xp.maximum(4 * norm(start.model.slope), start.span),
         stretch=xp.ones(()),
-        heading=0 * x,
+        heading=0 * start.frame.x,
         was_refused=no,
         quiet=zero,
         steps=steps,
-        stop=xp.where(usable, Stop.RUNNING, Stop.NONFINITE),
+        stop=stop,
     )
-    return while_loop(lambda s: s.stop == Stop.RUNNING, lambda s: _advance(problem, limits, s), first)
 
 
 def _advance(problem: Problem, limits: Limits, search: Search) -> Search:

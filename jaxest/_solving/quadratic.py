@@ -60,10 +60,11 @@ class Quadratic(NamedTuple):
     decrement: Array
 
 
-def first_frame(problem: Problem, x: Array, found: Evaluation) -> Frame:
-    """From an evaluation along the coordinates themselves."""
+def first_frame(problem: Problem, x: Array, found: Evaluation, basis: Array | None = None) -> Frame:
+    """From an evaluation along `basis`, or along the coordinates themselves."""
     eye = np.eye(len(x))
-    blank = Frame(x, 0.0, 0.0, x, 0.0, eye, eye, np.zeros(len(x)), 0 * eye, eye, eye, eye)
+    bases = (eye, eye) if basis is None else (basis, np.linalg.inv(basis))
+    blank = Frame(x, 0.0, 0.0, x, 0.0, *bases, np.zeros(len(x)), 0 * eye, eye, eye, eye)
     return next_frame(problem, blank, x, found)
 
 

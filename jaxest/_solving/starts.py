@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxest._arrays import Array, map_rows, namespace, transformed
 from jaxest._solving.gauss_newton import approach
-from jaxest._solving.head_start import head_start
+from jaxest._solving.head_start import solve_with_head_start
 from jaxest._solving.hurried import solve_hurried
 from jaxest._solving.implicit import solve_traced
 from jaxest._solving.lasso import with_selection
@@ -32,8 +32,9 @@ def best_and_start(problem: Problem, starts: Array, limits: Limits) -> tuple[Sol
             return found
         if traced:
             return solve_traced(problem, start, limits)
-        closer = approach(problem, start) if problem.is_sum_of_squares else head_start(problem, start, limits)
-        return solve_with_retries(problem, start, closer, limits)
+        if problem.is_sum_of_squares:
+            return solve_with_retries(problem, start, approach(problem, start), limits)
+        return solve_with_head_start(problem, start, limits)
 
     def from_start(start: Array) -> Solution:
         return with_selection(smooth, problem, start, limits)

@@ -49,7 +49,10 @@ class Mixed(Optimum):
 
     def cause(self, labels: Labels) -> str:
         if self.status == DIVERGED:
-            return " If that is a log standard deviation, the effects have no variance: use jx.positive, which can reach 0."
+            return (
+                " If that is a log standard deviation, the effects have no variance: use jx.positive, which "
+                "can reach 0."
+            )
         return (
             " The modes of some groups' effects were not found. Start with smaller standard deviations for "
             "them and the other parameters nearer, and check that the model is smooth in z."

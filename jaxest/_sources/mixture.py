@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, choose, cond, namespace, stopped, to_host, transformed
+from jaxest._arrays import Array, choose, cond, stopped, to_host, transformed
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.wording import listing, rows_phrase
 from jaxest._resampling.refits import Refits
@@ -46,11 +46,12 @@ class Mixture(Optimum):
         shares, weights = expectation(self.problem, self.solution.near)[0], to_host(self.problem.weights)
         joints, sizes = log_joints(self.problem, self.solution.near), weights @ shares
         if (empty := np.flatnonzero(sizes < 1e-4 * min(1, sizes.sum()))).size:
-            return f" No rows are left in state {listing(empty)}: use fewer states, or try starts=10."
+            return f" No rows are left in state {listing(list(empty))}: use fewer states, or try starts=10."
         rows, states = np.nonzero(joints > np.median(joints.max(1)) + 15)
         if not rows.size:
             return " If two states coincide, use fewer, or try starts=10."
-        return f" State {states[0]} has collapsed onto {rows_phrase(labels.positions(rows[states == states[0]]))}."
+        place = rows_phrase(labels.positions(rows[states == states[0]]))
+        return f" State {states[0]} has collapsed onto {place}."
 
     def full_refits(
         self, problem: Problem, limits: Limits, scheme: Scheme, parameters: Parameters | None
@@ -76,20 +77,17 @@ class Mixture(Optimum):
         return make
 
 
-def aligned(problem: Problem, solution: Solution, start: Array, limits: Limits) -> Solution:
-    """The mirror image of the optimum in which each state is most like that state at `start`."""
-    frozen, x, value, start = stopped((problem, solution.near, solution.value, start))
-    shares = expectation(frozen, x)[0]
-    order = matching(shares, log_joints(frozen, start), to_host(frozen.weights))
+def aligned(problem: Problem, sample: Problem, solution: Solution, start: Array, limits: Limits) -> Solution:
+    """The mirror image of the optimum whose states, on the `sample` of rows, are most like the start's."""
+    frozen, sample, x, value, start = stopped((problem, sample, solution.near, solution.value, start))
+    order = matching(expectation(sample, x)[0], log_joints(sample, start), to_host(sample.weights))
     is_switched = (order != np.arange(len(order))).any() & (solution.status == CONVERGED)
     if transformed() and (replicate := listening()):  # it is rare, so it is not worth compiling
         replicate.needs_python |= is_switched
         return solution
 
     def mirrored() -> Solution:
-        found, is_mirror = _mirrored(
-            problem, namespace(order).asarray(shares)[:, order], value, start, limits
-        )
+        found, is_mirror = _mirrored(problem, expectation(frozen, x)[0][:, order], value, start, limits)
         return choose(is_mirror, found, solution)
 
     return cond(is_switched, mirrored, lambda: solution)

@@ -99,7 +99,8 @@ class Optimum:
     def drawing(self, sampling: Sampling, key: Array) -> ModelEvidence:
         """That from which a data set's responses are drawn."""
         (problem, law), x = self.rowwise, self.solution.x
-        return ModelEvidence(problem, x, np.zeros((len(x), 0)), law, sampling.rowwise)
+        of_rows = dataclasses.replace(self, problem=problem, law=law)
+        return of_rows.evidence_at(x, np.zeros((len(x), 0)), sampling.rowwise)
 
     def require_ratios(self) -> None:
         """Raises if differences in the objective have no known distribution."""

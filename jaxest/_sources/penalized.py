@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import cast
+from typing import Any, cast
 
 import jax
 
 from jaxest._arrays import Array, namespace, to_host
+from jaxest._inference.covariances import Cluster
+from jaxest._inference.hac import HAC
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
-from jaxest._solving.lasso import Penalty
+from jaxest._solving.lasso import Penalty, selects
 from jaxest._sources.optimum import Optimum
 
 
@@ -28,7 +30,7 @@ class Penalized(Optimum):
 
     @property
     def selects(self) -> bool:
-        return self.penalty.l1 is not None
+        return selects(self.problem)
 
     @property
     def title(self) -> str:
@@ -63,7 +65,15 @@ class Penalized(Optimum):
         return to_host((self.log_likelihood, self.edf))
 
 
+def check_covariance(penalty: Penalty, cov: Any) -> None:
+    """After l1, `cov` can only say which rows go together."""
+    if penalty.l1 is not None and not isinstance(cov, Cluster | HAC | None):
+        raise ValueError(
+            "No errors are valid after l1 has selected the parameters. Drop cov=, and use .bootstrap()."
+        )
+
+
 def effective_df(penalty: Penalty, total_weight: Array, factor: Array, free: Array) -> Array:
-    """tr(inv(H + P) H) over the `free` coordinates, if `factor` is a root of that inverse in the flat ones."""
+    """tr(inv(H + P) H) over the `free` coordinates. `factor` is that inverse's root in the flat ones."""
     shrinkage = total_weight * penalty.l2 @ (factor**2).sum(1)
     return namespace(shrinkage, free).asarray(free).sum() - shrinkage

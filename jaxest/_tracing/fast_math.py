@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxest._arrays import Array
 from jaxest._tracing.blocks import on_cpu
-from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, aval, body_of, descend, evaluate
+from jaxest._tracing.jaxprs import CUSTOM_DERIVATIVES, aval, bind, body_of, descend, evaluate
 
 _SHIFT = 8
 _BERNOULLI = np.array([1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6])
@@ -119,6 +119,12 @@ def _swap(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     name = eqn.primitive.name
     if name in _FAST and aval(eqn.outvars[0]).dtype == np.float64:
         return [_FAST[name](*map(jnp.asarray, inputs))]
+    if name == "triangular_solve" and inputs[1].size > 64 * (matrix := inputs[0]).size:
+        # LAPACK is slow at many tiny systems, as in the density of a multivariate normal.
+        inverse = bind(eqn, [matrix, jnp.zeros_like(matrix) + np.eye(matrix.shape[-1], dtype=matrix.dtype)])[
+            0
+        ]
+        return [inverse @ inputs[1] if eqn.params["left_side"] else inputs[1] @ inverse]
     if name in CUSTOM_DERIVATIVES:
         return evaluate(body_of(eqn), inputs, _swap)
     return descend(eqn, inputs, _swap)

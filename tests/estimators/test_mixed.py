@@ -95,14 +95,14 @@ def test_sleepstudy_equals_r_from_a_naive_start():
 
 def tick_model(*factors, **options):
     def loglik(p, row, z):
-        eta = p["const"] + p["height"] * row["cHEIGHT"] + p["late"] * (row["YEAR"] == 97)
+        eta = p["const"] + p["height"] * row["cHEIGHT"] + p["year"] @ (row["YEAR"] == np.array([96, 97]))
         eta += jnp.exp(p["log_sd"]) @ jnp.array([*z.values()])
         return row["TICKS"] * eta - jnp.exp(eta) - gammaln(row["TICKS"] + 1)
 
     init = {
         "const": 0.0,
         "height": 0.0,
-        "late": jx.fixed(0.0, "YEAR" in factors),
+        "year": jx.fixed(np.zeros(2), "YEAR" in factors),
         "log_sd": np.zeros(len(factors)),
     }
     return jx.mixed(loglik, init, TICKS, random=dict.fromkeys(factors, ()), **options)
@@ -331,3 +331,13 @@ WIDE = {"y": np.zeros(9000), "a": np.arange(9000) % 3000, "b": np.arange(9000) /
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         jx.mixed(two_factors, 1.0, WIDE, **options)
+
+
+def test_binomial_responses_are_drawn_with_new_effects():
+    fit = herds()
+    totals = [fit.simulate(seed)["incidence"].sum() for seed in range(200)]
+    means = fit.predict(
+        lambda p, row, z: row["size"] * jax.nn.sigmoid(herd_logit(p, row, z)), effects="averaged"
+    )
+    assert abs(np.mean(totals) - means.params.sum()) < 3 * np.std(totals) / 200**0.5
+    assert np.var(totals) > 2 * means.params.sum()

@@ -57,7 +57,7 @@ def test_the_latent_probabilities_are_bayes_rule():
     assert_allclose(faithful().latent, joint / joint.sum(1, keepdims=True), atol=1e-8)
 
 
-@pytest.mark.parametrize("n", [600, 70_000])
+@pytest.mark.parametrize("n", [600, 140_000])
 def test_overlapping_states_reach_newtons_optimum(n):
     rng = np.random.default_rng(0)
     y, init = rng.normal(size=n) + 1.3 * (rng.random(n) < 0.3), unit_start(-1, 2)
@@ -153,3 +153,17 @@ def test_refusals():
     one = jx.mle(lambda p, y: norm.logpdf(y, p[0], p[1]), jx.positive([70.0, 10.0]), WAITING)
     with pytest.raises(ValueError, match="not chi-square"):
         faithful().test(one)
+
+
+def test_distant_multivariate_states_get_their_own_means_and_covariances():
+    def joint(p, y, z):
+        return jnp.log(p["w"][z]) + jax.scipy.stats.multivariate_normal.logpdf(y, p["mean"][z], p["cov"][z])
+
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(size=(100_000, 2)) @ [[1, 0.5], [0, 2]], rng.normal(40, 1, size=(40_000, 2))]
+    init = unit_start([5, 5], [30, 30]) | {"cov": [jx.positive_definite(np.eye(2))] * 2}
+    fit = jx.mixture(joint, init, np.concatenate(parts), states=2)
+    covs = np.array([np.cov(part.T, ddof=0) for part in parts])
+    assert_allclose(fit.params["mean"], [part.mean(0) for part in parts], atol=1e-10)
+    assert_allclose(fit.params["cov"], covs, atol=1e-10)
+    assert_allclose(fit.se["mean"] ** 2, covs.diagonal(0, 1, 2) / [[100_000], [40_000]], rtol=1e-7)

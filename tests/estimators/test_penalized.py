@@ -77,9 +77,10 @@ def assert_optimal(slopes, beta, l1, atol):
     assert (abs(slopes[beta == 0]) <= l1 + atol).all()
 
 
-def test_a_path_on_more_columns_than_rows_with_raw_scales_and_a_repeated_column():
+@pytest.mark.parametrize("k", [50, 300])
+def test_a_path_on_more_columns_than_rows_with_raw_scales_and_a_repeated_column(k):
     rng = np.random.default_rng(0)
-    x = (rng.normal(size=(40, 80)) + rng.normal(size=(40, 1))) * np.geomspace(0.3, 3, 80) + 50
+    x = (rng.normal(size=(40, k)) + rng.normal(size=(40, 1))) * np.geomspace(0.3, 3, k) + 50
     x[:, 1] = x[:, -1]
     y = 1.0 * (x[:, -1] - x[:, -2] + rng.normal(size=40) > 0)
     fit = fitted(logit, {"x": x, "y": y}, 0.02)
@@ -166,3 +167,22 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_wide_elastic_net_that_outgrows_its_working_set():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 400))
+    data = {"x": x, "y": x[:, :100].sum(1) / 5 + rng.normal(size=100)}
+    fit = fitted(linear, data, 0.03, 0.5)
+    path, boot = fit.path([0.5, 0.03]), fit.bootstrap(2, progress=False)
+    for flat, w in [
+        (fit.flat, np.ones(100)),
+        (path.estimates[1], np.ones(100)),
+        (boot.replicates[1], boot.weights(1)),
+    ]:
+        slopes = w * (data["y"] - flat[0] - x @ flat[1:]) @ x / 100 - 0.5 * flat[1:]
+        assert_optimal(slopes, flat[1:], 0.03, 1e-5)
+    free = np.c_[np.ones(100), x][:, fit.flat != 0]
+    hat = np.linalg.solve(free.T @ free + 50 * np.diag(np.arange(free.shape[1]) > 0), free.T @ free)
+    assert 128 < free.shape[1] < 400
+    assert_allclose([fit.edf, path.summary().edf.iloc[1]], hat.trace())
