@@ -15,11 +15,20 @@ from tests.models import unit_normal
 rng = np.random.default_rng(0)
 X = np.c_[np.ones(60), rng.normal(size=60)]
 DATA = {"x": X, "y": X @ [1, 2] + rng.normal(size=60), "g": np.arange(60) // 5, "row": np.arange(60)}
+NORMAL = {"response": "y", "support": "real"}
 HALVES = [{name: column[half] for name, column in DATA.items()} for half in (slice(30), slice(30, 60))]
 
 
 def term(b, row):
     return unit_normal(row["x"] @ b, row["y"])
+
+
+def two_halves(b, row, z):
+    return np.log(0.5) + term(b, row)
+
+
+def split_error(b, row, z):
+    return jax.scipy.stats.norm.logpdf(row["y"], row["x"] @ b + 0.6 * z["row"], 0.8)
 
 
 def least_squares(data, w):
@@ -28,7 +37,7 @@ def least_squares(data, w):
 
 # All of these are the same regression.
 ESTIMATORS = {
-    "`mle`": lambda **o: jx.mle(term, np.zeros(2), DATA, response="y", support="real", **o),
+    "`mle`": lambda **o: jx.mle(term, np.zeros(2), DATA, **NORMAL, **o),
     "`mle` with no distribution": lambda **o: jx.mle(term, np.zeros(2), DATA, **o),
     "`mle` with `group=`": lambda **o: jx.mle(
         lambda b, r: term(b, r).sum(), np.zeros(2), DATA, group="row", **o
@@ -40,6 +49,10 @@ ESTIMATORS = {
     "`m_estimate`": lambda **o: jx.m_estimate(lambda b, row: -7 * term(b, row), np.zeros(2), DATA, **o),
     "`nls`": lambda **o: jx.nls(lambda b, row: row["x"] @ b, np.zeros(2), DATA, response="y", **o),
     "`gmm`": lambda **o: jx.gmm(lambda b, row: row["x"] * (row["y"] - row["x"] @ b), np.zeros(2), DATA, **o),
+    "`mixture`": lambda **o: jx.mixture(two_halves, np.zeros(2), DATA, states=2, **NORMAL, **o),
+    "`mixed`": lambda **o: jx.mixed(split_error, np.zeros(2), DATA, random={"row": ()}, **NORMAL, **o),
+    "`posterior`": lambda **o: jx.posterior(term, np.zeros(2), DATA, prior=lambda b: 0.0, **NORMAL, **o),
+    "`penalized` with `l2`": lambda **o: jx.penalized(term, np.zeros(2), DATA, l2=1e-12, **NORMAL, **o),
     "`estimate`": lambda **o: jx.estimate(least_squares, DATA, **o),
 }
 COVARIANCES = {
@@ -131,7 +144,7 @@ def resampled(name, scheme):
 )
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_scheme(name, scheme):
-    if scheme == "parametric" and not documented()[name, "expected"]:
+    if scheme == "parametric" and not documented()[name, "expected"] and name != "`mixed`":
         with pytest.raises(ValueError, match="needs the distribution"):
             resampled(name, scheme)
         return
