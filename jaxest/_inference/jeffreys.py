@@ -79,12 +79,10 @@ class _TapTerm:
 
 def _expected(problem: Problem, law: Law, x: Array, basis: Array, row: Columns) -> Array:
     """The sum over the support is a loop, which has only a forward mode."""
-    leaves, structure = jax.tree.flatten(
-        (dataclasses.replace(problem, columns=(), weights=None), law, x, basis, row)
-    )
 
-    def information(*leaves: Array) -> Array:
-        matrix, mass = (given := jax.tree.unflatten(structure, leaves))[1].information(given[0], *given[2:])
+    def information(problem: Problem, law: Law, *rest: Array) -> Array:
+        matrix, mass = law.information(problem, *rest)
         return matrix * jnp.where(abs(mass - 1) < MASS_TOLERANCE, 1.0, jnp.nan)
 
-    return in_both_modes(information, jax.jacfwd)(*leaves)
+    bare = dataclasses.replace(problem, columns=(), weights=None)
+    return in_both_modes(information, jax.jacfwd)(bare, law, x, basis, row)

@@ -116,31 +116,37 @@ class Ordered:
 
 @dataclasses.dataclass(frozen=True)
 class PositiveDefinite:
-    """L D L' with a unit lower triangle L. The diagonal D reaches zero at a singular matrix."""
+    """C C' for any lower triangle C. It folds back at a singular matrix, where a diagonal entry is zero.
+
+    Bounds on that diagonal would trap a search: at a first variance of zero, a covariance must change sign.
+    """
 
     size: int
 
+    @property
+    def pivots(self) -> Array:
+        """Marks the diagonal among the coordinates, and among the entries."""
+        return np.equal(*np.tril_indices(self.size))
+
     def box(self) -> tuple[Array, Array]:
-        rows, columns = np.tril_indices(self.size)
-        return np.where(rows == columns, 0.0, -np.inf), np.full(len(rows), np.inf)
+        return np.full(len(self.pivots), -np.inf), np.full(len(self.pivots), np.inf)
 
     def entries(self, x: Array) -> Array:
-        full = _symmetric(x, self.size)
-        unit = jnp.tril(full, -1) + jnp.eye(self.size)
-        return ((unit * jnp.diag(full)) @ unit.T)[np.tril_indices(self.size)]
+        root = jnp.tril(_symmetric(x, self.size))
+        return (root @ root.T)[np.tril_indices(self.size)]
 
     def coordinates(self, entries: Array) -> Array:
         xp = namespace(entries)
         rest, columns = _symmetric(entries, self.size), []
         for j in range(self.size):
-            pivot, column = rest[..., j, j, None], rest[..., j]
-            columns.append(xp.where(np.arange(self.size) == j, pivot, column / pivot))
-            rest = rest - column[..., :, None] * (column / pivot)[..., None, :]
+            pivot = rest[..., j, j, None]
+            columns.append(column := rest[..., j] / xp.where(pivot > 0, pivot, np.nan) ** 0.5)
+            rest = rest - column[..., :, None] * column[..., None, :]
         return xp.stack(columns, axis=-1)[(..., *np.tril_indices(self.size))]
 
     def on_edge(self, at_bound: Array, entries: Array) -> Array:
         rows, columns = np.tril_indices(self.size)
-        singular = at_bound[rows == columns]
+        singular = at_bound[self.pivots]
         return singular[rows] | singular[columns]
 
 
@@ -158,8 +164,7 @@ class PartlyFixedMatrix:
     def entries(self, x: Array) -> Array:
         xp = namespace(x, self.triangle)
         triangle = xp.where(self.free, x[..., np.maximum(self.free.cumsum() - 1, 0)], self.triangle)
-        chart = PositiveDefinite(self.size)
-        definite = (chart.coordinates(triangle) > chart.box()[0]).all(-1, keepdims=True)
+        definite = xp.isfinite(PositiveDefinite(self.size).coordinates(triangle)).all(-1, keepdims=True)
         return xp.where(definite, x, np.nan)
 
     coordinates = entries

@@ -47,6 +47,16 @@ class Parameters:
         """Marks one free entry for each coordinate: all but the last of a simplex."""
         return np.concatenate([np.arange(size) < len(chart.box()[0]) for chart, size in self.charts])
 
+    @property
+    def pivots(self) -> Array:
+        """Marks the coordinates at whose zero a matrix is singular."""
+        return np.concatenate(
+            [
+                chart.pivots if isinstance(chart, PositiveDefinite) else np.zeros(len(chart.box()[0]), bool)
+                for chart, _ in self.charts
+            ]
+        )
+
     def box(self) -> tuple[Array, Array]:
         lows, highs = zip(*(chart.box() for chart, _ in self.charts))
         return np.concatenate(lows), np.concatenate(highs)

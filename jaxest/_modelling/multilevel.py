@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxest._arrays import Array, is_traced, namespace, transformed
 from jaxest._inputs.groups import Groups
@@ -16,12 +18,16 @@ from jaxest._modelling.setup import Setup
 from jaxest._solving.hierarchy import Hierarchy
 from jaxest._solving.marginal import Marginal, Random
 from jaxest._solving.problem import Problem
+from jaxest._tracing.capture import Captured
+from jaxest._tracing.odes import without_adjoints
 from jaxest._tracing.replicate import enclosing, weights_resample
 
 _MOST_SCALARS = 12
 _MOST_DENSE = 2000
 _MOST_BORDER = 2**24
 _MOST_GRID = 2**24
+_INFLATION = 1e-8
+"""Of a matrix's diagonal."""
 _CHUNK_COST = 4
 """Of summing a chunk into its group, in rows."""
 
@@ -41,7 +47,7 @@ def marginalised(nodes: int, setup: Setup) -> tuple[Problem, Sampling]:
     # Under a transformation the errors may be differentiated too.
     order = 3 if transformed() and not enclosing() else 2
     marginal = Marginal(
-        piece.problem.model,
+        without_adjoints(piece.problem.model),
         hierarchy,
         tuple(groupings[own] for own in factors),
         sampling.rowwise.weights,
@@ -54,12 +60,27 @@ def marginalised(nodes: int, setup: Setup) -> tuple[Problem, Sampling]:
     problem = dataclasses.replace(
         setup.plain,
         model=marginal,  # type: ignore[arg-type]
+        chart=_kept_definite(setup),
         weights=sampling.weights,
         total_weight=sampling.weights.sum(),
         per_row=False,
         breadth=breadth + nodes ** len(hierarchy.parents) * hierarchy.innermost,
     )
     return problem, sampling
+
+
+def _kept_definite(setup: Setup) -> Any:
+    """The chart. The effects' covariance is often singular at the optimum, but needs a Cholesky factor."""
+    parameters = setup.parameters
+    if not parameters.pivots.any():
+        return setup.plain.chart
+    factors = np.ones(parameters.layout.size)
+    factors[parameters.independent] += _INFLATION * parameters.pivots
+    return Partial(_times, setup.plain.chart, factors)
+
+
+def _times(chart: Captured, factors: Array, x: Array) -> Array:
+    return factors * chart(x)
 
 
 def _groupings(setup: Setup) -> list[Clusters]:

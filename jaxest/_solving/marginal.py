@@ -19,7 +19,8 @@ from jaxest._solving.problem import Columns
 from jaxest._tracing.blocks import block_length
 from jaxest._tracing.capture import Captured
 from jaxest._tracing.fast_math import with_fast_math
-from jaxest._tracing.taps import tap_derivatives
+from jaxest._tracing.modes import in_both_modes
+from jaxest._tracing.taps import forward_tap_derivatives, tap_derivatives
 
 _MOST_STEPS = 200
 
@@ -77,7 +78,9 @@ class Marginal:
     """Derivatives are exact up to this one."""
 
     def __call__(self, flat: Array, *columns: Array) -> Array:
-        return _log_marginals(self, flat, columns)
+        # Giving the row both modes instead would nest explicit Jacobians four deep.
+        fn = in_both_modes(_log_marginals, jax.jacfwd) if self.row.is_forward_only else _log_marginals
+        return fn(self, flat, columns)
 
     def log_marginals(self, flat: Array, columns: Columns) -> Array:
         slots = self._slots(flat, columns)
@@ -139,7 +142,9 @@ class Marginal:
                         else next(rest)
                     )
                     columns[own.position] = jnp.broadcast_to(effect, row[own.position].shape)
-                return -self.row(slots.flat, *columns)
+                return -(self.row.in_own_modes if self.row.is_forward_only else self.row)(
+                    slots.flat, *columns
+                )
 
             return fn(term, chain + crossing)
 
@@ -153,7 +158,8 @@ class Marginal:
 
     def _derivatives(self, slots: _Slots, effects: Effects) -> tuple[Array, Effects, Curvature]:
         """Of minus the rows' log-likelihood, by innermost group."""
-        value, *rest = self._over_slots(tap_derivatives, slots, *effects)
+        derivatives = forward_tap_derivatives if self.row.is_forward_only else tap_derivatives
+        value, *rest = self._over_slots(derivatives, slots, *effects)
         links, count = len(effects.chain), sum(own.size for own in self.factors)
         bends = dict(zip(itertools.combinations_with_replacement(range(count), 2), rest[count:]))
         slopes = [self._by_group(slope) for slope in rest[:links]]
@@ -192,6 +198,9 @@ class Marginal:
         def pick(chosen: Array, first: Effects, second: Effects) -> Effects:
             return jax.tree.map(jnp.where, hierarchy.from_units(chosen), first, second)
 
+        def length(effects: Effects) -> Array:
+            return hierarchy.to_units(jax.tree.map(jnp.square, effects)) ** 0.5
+
         def advance(last: _Search) -> _Search:
             value, slopes, curvature = self._derivatives(slots, last.trial)
             value = hierarchy.to_units(jax.tree.map(lambda z: z**2 / 2, last.trial), value)
@@ -200,6 +209,10 @@ class Marginal:
             # Near the mode the fall drowns in rounding.
             fell = (value <= last.lowest - last.promised / 10) | (last.promised < 1e-5)
             fell &= jnp.isfinite(value + gain)
+            share = 1.0
+            if self.row.is_forward_only:  # far out, an adaptive ODE solver may never finish
+                share = jnp.minimum(1, (1 + length(last.trial)) / length(step))
+                step = jax.tree.map(jnp.multiply, hierarchy.from_units(share), step)
             ahead = jax.tree.map(jnp.subtract, last.trial, step)
             back = jax.tree.map(lambda best, trial: best + (trial - best) / 4, last.best, last.trial)
             done = last.done | (
@@ -209,7 +222,7 @@ class Marginal:
                 trial=pick(last.is_open, pick(fell, ahead, back), last.trial),
                 best=pick(fell, last.trial, last.best),
                 lowest=jnp.where(fell, value, last.lowest),
-                promised=jnp.where(fell, gain, last.promised / 4),
+                promised=jnp.where(fell, share * gain, last.promised / 4),
                 done=done,
                 is_open=last.is_open & ~done & (fell | (last.steps > 0)),
                 steps=last.steps + 1,

@@ -96,12 +96,21 @@ class Captured:
         given = self.program.closed.jaxpr.invars[self.program.closure_size :]
         return [jax.ShapeDtypeStruct(aval(var).shape, aval(var).dtype) for var in given]
 
-    def __call__(self, *args: Array) -> Array:
-        def call(*inputs: Array) -> Array:
-            return evaluate(self.program.closed, inputs)[0]
+    @property
+    def is_forward_only(self) -> bool:
+        return available_mode(self.program.primitives) is jax.jacfwd
 
+    def __call__(self, *args: Array) -> Array:
         mode = available_mode(self.program.primitives)
-        return (call if mode is None else in_both_modes(call, mode))(*self.closure, *args)
+        return (
+            self.in_own_modes(*args)
+            if mode is None
+            else in_both_modes(Captured.in_own_modes, mode)(self, *args)
+        )
+
+    def in_own_modes(self, *args: Array) -> Array:
+        """With only the modes of differentiation that its primitives have."""
+        return evaluate(self.program.closed, [*self.closure, *args])[0]
 
 
 def used_inputs(closed: ClosedJaxpr) -> list[bool]:

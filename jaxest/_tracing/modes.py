@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxest._arrays import Array
+from jaxest._arrays import Array, PyTree
 
 
 def available_mode(primitives: frozenset[str]) -> Callable | None:
@@ -19,15 +19,23 @@ def available_mode(primitives: frozenset[str]) -> Callable | None:
 
 
 def in_both_modes(fn: Callable[..., Array], jacobian: Callable) -> Callable[..., Array]:
-    """`fn`, with derivatives of every order written as products with explicit Jacobians."""
+    """`fn` of pytrees, with derivatives of every order written as products with explicit Jacobians."""
 
+    def of_trees(*trees: PyTree) -> Array:
+        leaves, structure = jax.tree.flatten(trees)
+        return _of_arrays(lambda *leaves: fn(*jax.tree.unflatten(structure, leaves)), jacobian)(*leaves)
+
+    return of_trees
+
+
+def _of_arrays(fn: Callable[..., Array], jacobian: Callable) -> Callable[..., Array]:
     def rule(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         value = wrapped(*primals)
         change = jnp.zeros_like(value)
         for i, tangent in enumerate(tangents):
             if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0:
                 change += jnp.tensordot(
-                    in_both_modes(jacobian(fn, i), jacobian)(*primals), tangent, tangent.ndim
+                    _of_arrays(jacobian(fn, i), jacobian)(*primals), tangent, tangent.ndim
                 )
         return value, change
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxest._arrays import Array
@@ -77,6 +78,18 @@ def tap_derivatives(term: Callable[[list[Array]], Array], values: list[Array]) -
 
     value, firsts = jax.value_and_grad(term)(values)
     return [value, *firsts, *(bend for a in range(len(values)) for bend in bends(a))]
+
+
+def forward_tap_derivatives(term: Callable[[list[Array]], Array], values: list[Array]) -> list[Array]:
+    """`tap_derivatives`, for a term that has no reverse mode. It is traced once."""
+    first, second = np.triu_indices(len(values))
+
+    def of_pair(u: Array, v: Array) -> tuple[Array, Array, Array]:
+        (value, slope), (_, bend) = jax.jvp(lambda x: jax.jvp(term, (x,), (list(u),)), (values,), (list(v),))
+        return value, slope, bend
+
+    value, slopes, bends = jax.vmap(of_pair)(*np.eye(len(values))[[first, second]])
+    return [value[0], *slopes[first == second], *bends]
 
 
 @functools.lru_cache(maxsize=256)
