@@ -1,5 +1,6 @@
 """Finite mixtures."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -95,7 +96,20 @@ def _solve(job: Job) -> Mixture:
         solution, path = _optimum(job, subsample(problem, _SUBSAMPLE), rough)
         if solution.status != CONVERGED:
             solution, path = _optimum(job, problem, rough)
+    if (
+        not transformed()
+        and solution.status != CONVERGED
+        and job.starts == 1
+        and _starts_empty(problem, path[0])
+    ):
+        again = _optimum(dataclasses.replace(job, starts=_STARTS_FOR_TWINS + 1), problem, job.limits)
+        solution, path = again if again[0].status == CONVERGED else (solution, path)
     return Mixture.of(problem, solution, job.limits, setup.law, setup.parameters, path)
+
+
+def _starts_empty(problem: Problem, start: Array) -> bool:
+    """Whether a state starts so far from the data that it gets none of them."""
+    return (to_host(problem.weights) @ expectation(problem, start)[0] < 1e-4).any()
 
 
 def _optimum(job: Job, climbed: Problem, limits: Limits) -> tuple[Solution, Array]:

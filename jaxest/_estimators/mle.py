@@ -70,7 +70,7 @@ def mle(
     if (model := read_numpyro(loglik, init, data, shape, with_prior=False)) is not None:
         if extra is not None:
             raise ValueError("A NumPyro model takes further terms with numpyro.factor. Drop extra=.")
-        loglik, init, shape, extra = model
+        loglik, init, data, shape, extra = model
     parts, sets = read_parts(loglik, data, terms.likelihood, **shape, **weights)
     if cov is None:
         cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"

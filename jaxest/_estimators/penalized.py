@@ -13,6 +13,7 @@ from jaxest._estimators.fitting import Job, fit_parts
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.strengths import read_strengths
 from jaxest._modelling import terms
+from jaxest._modelling.numpyro_models import read_numpyro
 from jaxest._modelling.parts import read_parts
 from jaxest._results.penalized_fit import PenalizedFit
 from jaxest._solving.lasso import Penalty
@@ -61,8 +62,14 @@ def penalized(
     if l1 is None and l2 is None:
         raise TypeError('Give the strengths, as in l1={"beta": 0.01}, or fit with jx.mle.')
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
-    shape = {"response": response, "support": support, "per_row": per_row, "group": group}
-    parts, sets = read_parts(loglik, data, terms.likelihood, missing=missing, **shape, **weights)
+    shape = {"response": response, "support": support, "per_row": per_row, "group": group, "missing": missing}
+    if (model := read_numpyro(loglik, init, data, shape, with_prior=False)) is not None:
+        loglik, init, data, shape, extra = model
+        if extra is not None:
+            raise ValueError(
+                "jx.penalized takes no site that belongs to no row. Drop it, or use jx.posterior."
+            )
+    parts, sets = read_parts(loglik, data, terms.likelihood, **shape, **weights)
     l1, l2 = copy.deepcopy((l1, l2)) if not is_traced(l1, l2) else (l1, l2)  # a refit reads them again
     solve = functools.partial(_solve, l1, l2, cov)
     if cov is None:

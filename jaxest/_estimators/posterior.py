@@ -66,13 +66,13 @@ def posterior(
     if (model := read_numpyro(loglik, init, data, shape, with_prior=prior is None)) is not None:
         if prior is not None and not jeffreys:
             raise ValueError("A NumPyro model has its own priors. Drop prior=.")
-        loglik, init, shape, extra = model
+        loglik, init, data, shape, extra = model
     elif prior is None:
         raise TypeError(
             'Pass prior=: a function that gives the log density of the parameters, or "jeffreys".'
         )
     else:
-        extra = None if jeffreys else read_prior(prior)
+        extra, init = (None, init) if jeffreys else read_prior(prior, init)
     if jeffreys is not None:
         check_choice("prior", jeffreys, JEFFREYS)
         finish = functools.partial(with_jeffreys, jeffreys)
@@ -97,6 +97,7 @@ def _solve(jeffreys: str | None, job: Job) -> Posterior:
         -to_host(total_of_terms(plain, solution.near)),
         xp.linalg.slogdet(root)[1],
         jeffreys,
+        setup.unheld is not None,
     )
     return Posterior.of(
         setup.problem, solution, job.limits, None if jeffreys else setup.law, setup.parameters, *own

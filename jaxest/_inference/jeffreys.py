@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxest._arrays import Array
+from jaxest._arrays import Array, equilibrated
 from jaxest._inference.laws import MASS_TOLERANCE, Density, Law, second_derivatives
 from jaxest._inference.supports import Interval
 from jaxest._solving.problem import Columns, Problem
@@ -15,13 +15,15 @@ from jaxest._tracing.jaxprs import moved_by
 from jaxest._tracing.modes import in_both_modes
 from jaxest._tracing.taps import Taps, usable_taps
 
+_LEAST_WEIGHT = 1e-20
+
 
 @jax.jit
 def log_jeffreys(
     problem: Problem, law: Law | None, basis: Array, flat: Array, columns: Columns, weights: Array
 ) -> Array:
     """Of the information along `basis`: the expected one, or the observed if there is no `law`."""
-    present = weights > 1e-20
+    present = weights > _LEAST_WEIGHT
     taps = usable_taps(problem.model.program) if problem.per_row else None
     if taps is not None and (law is None or _ignores_response(problem, law, taps)):
         information = _through_taps(
@@ -66,7 +68,16 @@ def _through_taps(
 
     each, loadings = jax.vmap(one, axis_size=len(weights))(columns)
     weighted = (each[..., None] * loadings[:, None]).sum(2) * weights[:, None, None]
-    return jnp.tensordot(loadings, weighted, ((0, 1), (0, 1)))
+    return jnp.tensordot(loadings, weighted, ((0, 1), (0, 1))) + _along_the_void(loadings, weights)
+
+
+def _along_the_void(loadings: Array, weights: Array) -> Array:
+    """A constant information for the directions that no row sees, as when a replicate lacks a level."""
+    live = jax.lax.stop_gradient(loadings * (weights > _LEAST_WEIGHT)[:, None, None])
+    gram, scale = equilibrated(jnp.tensordot(live, live, ((0, 1), (0, 1))))
+    values, vectors = jnp.linalg.eigh(gram)
+    void = vectors * (values < 1e-14) * scale[:, None]
+    return void @ void.T
 
 
 @dataclasses.dataclass(frozen=True)

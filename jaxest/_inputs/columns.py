@@ -64,6 +64,11 @@ class Column:
         return np.array(self.source.to_list() if hasattr(self.source, "to_list") else self.source, object)
 
     @property
+    def headings(self) -> list[Any]:
+        """Of a matrix that was given as a frame."""
+        return list(getattr(self.source, "columns", ()))
+
+    @property
     def gaps(self) -> "Column":
         """A column of numbers that lacks the same rows, whatever this one holds."""
         return self if self.is_numeric else Column(self.name, np.where(self.as_series().isna(), np.nan, 0.0))

@@ -80,8 +80,12 @@ class Sampling:
     """If the units are the outermost groups of random effects: what the model itself reads, unweighted."""
     owners: Array | None = None
     """The unit of each of those."""
-    is_crossed: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Crossed effects make all the rows one unit."""
+    no_units: str | None = dataclasses.field(default=None, metadata={"static": True})
+    """If the terms are not those of independent units: the end of a sentence on why, and the remedy."""
+
+    @property
+    def is_crossed(self) -> bool:
+        return self.inner is not None and self.no_units is not None
 
     @property
     def rowwise(self) -> "Sampling":
@@ -143,11 +147,8 @@ class Sampling:
         return xp.where((xp.isnan(values).T & idle).T, xp.asarray(values)[idle.argmin()], values)
 
     def require_units(self, action: str) -> None:
-        if self.is_crossed:
-            raise ValueError(
-                f"{action} needs independent units, which crossed effects do not leave. Use the observed "
-                'covariance, profiles, scheme="parametric", or rows="fixed" in an average.'
-            )
+        if self.no_units:
+            raise ValueError(f"{action} needs independent units, which {self.no_units}")
 
     def require_variation(self) -> None:
         if self.strata is None or self.clusters or is_traced(self.weights):

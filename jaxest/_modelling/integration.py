@@ -15,8 +15,8 @@ from jaxest._inputs.layout import split
 from jaxest._inputs.trees import flatten
 from jaxest._modelling.effects import ByFactor
 
-_NODES = {0: 1, 1: 100, 2: 40, 3: 16, 4: 9}
-_SOBOL_POINTS = 2**13
+_NODES = {1: 200, 2: 80, 3: 32}
+_SOBOL_POINTS = 2**15
 
 
 def reads_effects(fn: Any) -> bool:
@@ -54,7 +54,7 @@ def integrated(fn: Callable, shapes: Mapping[Any, tuple[int, ...]], *, at_zero: 
 
 
 def _rule(size: int) -> tuple[Array, Array]:
-    """Points and weights: Gauss-Hermite in up to four dimensions, and Sobol's beyond."""
+    """Points and weights: Gauss-Hermite in up to three dimensions, and Sobol's beyond."""
     if size not in _NODES:
         from scipy.stats import norm, qmc
 

@@ -26,6 +26,10 @@ _MOST_SCALARS = 12
 _MOST_DENSE = 2000
 _MOST_BORDER = 2**24
 _MOST_GRID = 2**24
+_CROSSED = (
+    'crossed effects do not leave. Use the observed covariance, profiles, scheme="parametric", or '
+    'rows="fixed" in an average.'
+)
 _INFLATION = 1e-8
 """Of a matrix's diagonal."""
 _CHUNK_COST = 4
@@ -89,7 +93,7 @@ def _groupings(setup: Setup) -> list[Clusters]:
         setup.sampling,
         [factor_labels(setup.table, name) for name, _ in setup.pieces[0].part.random],
     )
-    found = sampling.clustered_by(None, columns, "random=").clusters
+    found = sampling.clustered_by(None, columns, "group=").clusters
     if is_traced(found):
         if len(found) > 1:
             raise TypeError(
@@ -226,7 +230,7 @@ def _units(rows: Sampling, outermost: Clusters | None) -> Sampling:
         None,
         inner,
         grouping.codes,
-        outermost is None,
+        _CROSSED if outermost is None else None,
     )
 
 

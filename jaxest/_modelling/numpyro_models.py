@@ -1,9 +1,10 @@
 """A NumPyro model function in place of a log-likelihood."""
 
 import dataclasses
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,48 +13,77 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.columns import Column
-from jaxest._inputs.sampling import Sampling
+from jaxest._inputs.sampling import Sampling, missing_policy
 from jaxest._inputs.table import Table
-from jaxest._inputs.wording import listing
-from jaxest._modelling.numpyro_sites import Sites, is_parameter, log_terms, read_init, run
+from jaxest._inputs.wording import listing, suggestion
+from jaxest._modelling.numpyro_rows import Rows
+from jaxest._modelling.numpyro_sites import Sites, is_parameter, log_terms, observed, read_init, run
 from jaxest._modelling.whole_data import whole_data
 
-_MOST_CHECKED = 64
+_NO_UNITS = (
+    "this NumPyro model does not have: its sites are not one term for each row of traceable columns. Put the "
+    "observations in one frame, and observe whole columns; or write the log-likelihood, in parts if need be."
+)
 
 
 class Adapted(NamedTuple):
     loglik: Callable
     init: PyTree
+    data: Any
     options: dict[str, Any]
     extra: Callable[[PyTree], Array] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    model: Callable
+    named: tuple[str, ...]
+    takes_all: bool
+    absent: tuple[str, ...]
+    """The arguments that are left at None."""
+
+    @classmethod
+    def of(cls, model: Callable, table: Table, *, is_sure: bool) -> "_Call | None":
+        """If it is a function of columns by name, or of all the data."""
+        try:
+            arguments = inspect.signature(model).parameters
+        except ValueError:
+            return None
+        bound = getattr(model, "keywords", {})  # by functools.partial
+        free = {
+            n: p
+            for n, p in arguments.items()
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and n not in bound
+        }
+        named = tuple(name for name in free if name in table.raw)
+        lacking = [n for n, p in free.items() if p.default is p.empty and n not in named]
+        if len(lacking) > 1 or (lacking and named):
+            if is_sure:
+                raise TypeError(
+                    f"With no init the model must be NumPyro's, but the data lack its {listing(lacking)}."
+                )
+            return None
+        return cls(
+            model,
+            named,
+            bool(lacking),
+            tuple(n for n, p in free.items() if p.default is None and n not in named),
+        )
+
+    def __call__(self, data: Any) -> Any:
+        return self.model(data) if self.takes_all else self.model(**{name: data[name] for name in self.named})
 
 
 def read_numpyro(
     model: Any, init: PyTree, data: Any, options: dict[str, Any], *, with_prior: bool
 ) -> Adapted | None:
-    """None if it is not one: a function of columns by name, or of all the data, that has sample sites."""
+    """None if it is not one: a function of the data that has sample sites."""
     if not callable(model) or data is None or "numpyro" not in sys.modules:
         return None
-    try:
-        arguments = inspect.signature(model).parameters
-    except ValueError:
+    if (call := _Call.of(model, table := Table(data), is_sure=init is None)) is None:
         return None
-    table = Table(data)
-    named = tuple(name for name in arguments if name in table.raw)
-    lacking = [
-        n
-        for n, p in arguments.items()
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and n not in named
-    ]
-    if len(lacking) > 1 or (lacking and named):
-        if init is None:
-            raise TypeError(
-                f"With no init the model must be NumPyro's, but the data lack its {listing(lacking)}."
-            )
-        return None
-    call = _Call(model, named, takes_all=bool(lacking))
     with jax.core.eval_context():
-        whole, n = _complete_rows(table, named)
+        whole, n = _complete_rows(table, call.named)
         try:
             first = run(lambda: call(whole), None)
         except Exception:
@@ -62,44 +92,75 @@ def read_numpyro(
             return None
         if not first:
             return None
-        if options["response"] is not None or options["support"] is not None or options["group"] is not None:
-            raise ValueError(
-                "A NumPyro model's sites say what it describes. Drop response=, support= and group=."
-            )
+        _check(first, options)
+        _refuse_absent_responses(call, table, first, whole, n)
+        read = set(getattr(whole, "read", table.raw))
         shifted = run(lambda: call(whole), None, shift=0.3)
-        reader = _Reader(call, table, n, _row_axes(first, n))
-        per_row = options["per_row"] and reader.works_by_row(
-            whole, {name: s["value"] for name, s in shifted.items() if is_parameter(s)}
-        )
-        response = reader.response(first, whole) if per_row else None
+        point = {name: site["value"] for name, site in shifted.items() if is_parameter(site)}
+        rows = Rows.of(call, table, n, first, whole, point)
+        per_row = rows is not None and options["per_row"] and rows.works_by_row(whole, point)
+        response = rows.response(first, whole) if rows and per_row else None
+    kept = _kept_rows(table, n, read, options["missing"])
 
-    def extra(params: PyTree) -> Array:
-        sites = run(lambda: call(whole), params)
-        own = (s for name, s in sites.items() if s["type"] == "sample" and name not in reader.axes)
-        return sum(
-            (log_terms(site).sum() for site in own if with_prior or not is_parameter(site)), jnp.zeros(())
-        )
+    def terms_of(names: Collection[str], params: PyTree) -> Array:
+        sites = run(lambda: call(kept), params)
+        return jnp.concatenate([log_terms(sites[name]).ravel() for name in names])
 
-    has_extra = any(
-        s["type"] == "sample" and n not in reader.axes and (with_prior or s["is_observed"])
-        for n, s in first.items()
+    in_terms = list(rows.axes if rows else observed(first))
+    others = [name for name in observed(first) if name not in in_terms]
+    others += [name for name in point if with_prior and first[name]["type"] == "sample"]
+    extra = (lambda params: terms_of(others, params).sum()) if others else None
+    init, options = read_init(first, shifted, init), options | {"per_row": per_row, "response": response}
+    if rows:
+        loglik = rows.distribution if response is not None else rows.term if per_row else rows.terms
+        return Adapted(loglik, init, data, options, extra)
+
+    # The model keeps the data as its own. The rows that stand in for them only count the observations.
+    count = max(
+        n, sum(len(first[name]["value"]) for name in in_terms if np.size(first[name]["value"]) > 1), 1
     )
-    loglik = reader.distribution if response is not None else reader.term if per_row else reader.terms
-    return Adapted(
-        loglik,
-        read_init(first, shifted, init),
-        options | {"per_row": per_row, "response": response},
-        extra if has_extra else None,
-    )
+
+    def total(params: PyTree, _: Any) -> Array:
+        with jax.ensure_compile_time_eval():
+            terms = terms_of(in_terms, params)
+        return jnp.pad(terms.sum(keepdims=True), (0, count - 1))
+
+    return Adapted(total, init, {"observation": np.arange(count)}, options | {"no_units": _NO_UNITS}, extra)
 
 
-class _Call(NamedTuple):
-    model: Callable
-    named: tuple[str, ...]
-    takes_all: bool
+def _check(sites: Sites, options: Mapping[str, Any]) -> None:
+    if any(options[name] is not None for name in ("response", "support", "group")):
+        raise ValueError(
+            "A NumPyro model's sites say what it describes. Drop response=, support= and group=."
+        )
+    if not observed(sites):
+        raise ValueError(
+            "The NumPyro model observes no column. Name its arguments as the data's columns, and pass the "
+            "response to numpyro.sample as obs=."
+        )
+    for name, site in sites.items():
+        if site["type"] == "plate" and len(site["value"]) < site["args"][0]:
+            raise ValueError(
+                f"The plate {name!r} takes a subsample, but a fit needs all the rows. Drop subsample_size=."
+            )
 
-    def __call__(self, data: Any) -> Any:
-        return self.model(data) if self.takes_all else self.model(**{name: data[name] for name in self.named})
+
+def _refuse_absent_responses(call: _Call, table: Table, sites: Sites, whole: PyTree, n: int) -> None:
+    """A misspelt response is None, which makes its site a parameter for each row."""
+    latent = [name for name, site in sites.items() if is_parameter(site) and n in np.shape(site["value"])]
+    for name in call.absent if latent else ():
+        probe = dataclasses.replace(
+            call, model=functools.partial(call.model, **{name: (marker := np.ones(n))})
+        )
+        try:
+            values = [site["value"] for site in observed(run(functools.partial(probe, whole), None)).values()]
+        except Exception:  # it is a setting
+            continue
+        if any(value is marker for value in values):
+            raise ValueError(
+                f"The data lack {name!r}, which the model observes. {suggestion(name, table.raw)} To leave "
+                "it latent, bind it to None with functools.partial."
+            )
 
 
 def _complete_rows(table: Table, named: tuple[str, ...]) -> tuple[PyTree, int]:
@@ -126,116 +187,9 @@ def _complete_rows(table: Table, named: tuple[str, ...]) -> tuple[PyTree, int]:
     return whole_data(table, Sampling(np.ones(n), (), None, n, None), jnp), n
 
 
-def _row_axes(sites: Sites, n: int) -> dict[str, int]:
-    """The observed sites that have the rows, each with that axis. Lags may leave all of them short."""
-    shapes = {
-        name: log_terms(site).shape
-        for name, site in sites.items()
-        if site["type"] == "sample" and site["is_observed"]
-    }
-    longest = max((size for shape in shapes.values() for size in shape if size <= n), default=0)
-    if not longest:
-        raise ValueError(
-            "The NumPyro model observes no column. Name its arguments as the data's columns, and pass the "
-            "response to numpyro.sample as obs=."
-        )
-    return {name: shape.index(longest) for name, shape in shapes.items() if longest in shape}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Reader:
-    call: _Call
-    table: Table
-    n: int
-    axes: dict[str, int]
-
-    def terms(self, params: PyTree, data: Any) -> Array:
-        sites = self._sites(params, data, lambda column: column)
-        by_row: Array = sum(
-            jnp.moveaxis(own := log_terms(sites[name]), axis, 0).reshape(own.shape[axis], -1).sum(1)
-            for name, axis in self.axes.items()
-        )
-        return jnp.pad(by_row, (self.n - len(by_row), 0))
-
-    def term(self, params: PyTree, row: Any) -> Array:
-        sites = self._sites(params, row, lambda value: value[None])
-        return sum(log_terms(sites[name]).sum() for name in self.axes)
-
-    def distribution(self, params: PyTree, row: Any) -> "_OneRow":
-        return _OneRow(self._sites(params, row, lambda value: value[None])[next(iter(self.axes))]["fn"])
-
-    def _sites(self, params: PyTree, given: Any, widen: Callable[[Array], Array]) -> Sites:
-        if self.table.is_one_array:
-            return run(lambda: self.call(widen(given)), params)
-        return run(lambda: self.call(_Columns(self, given, widen)), params)
-
-    def works_by_row(self, whole: PyTree, params: PyTree) -> bool:
-        """Whether one row alone gives the term that it has among all. A fixed plate or a lag does not."""
-        rows = np.unique(np.linspace(0, self.n - 1, _MOST_CHECKED).astype(int))
-
-        def both(params: PyTree) -> tuple[Array, Array]:
-            def one(i: Array) -> Array:
-                return self.term(
-                    params, whole[i] if self.table.is_one_array else _Columns(self, whole, lambda c: c[i])
-                )
-
-            return jax.vmap(one)(rows), self.terms(params, whole)[rows]
-
-        try:
-            alone, among_all = jax.jit(both)(params)
-            return np.allclose(alone, among_all, rtol=1e-9, atol=1e-12)
-        except Exception:
-            return False
-
-    def response(self, sites: Sites, whole: PyTree) -> Any:
-        """The column whose distribution is all of a row's term, if there is one."""
-        site = sites[next(iter(self.axes))]
-        if (
-            len(self.axes) > 1
-            or site["scale"] is not None
-            or log_terms(site).ndim != 1
-            or not self.table.is_flat_mapping
-        ):
-            return None
-        return next((name for name, values in dict.items(whole) if values is site["value"]), None)
-
-
-class _Columns(Mapping):
-    """The data as the model takes them. What lacks the rows is a setting, and stays as it was given."""
-
-    def __init__(self, reader: _Reader, given: Any, widen: Callable[[Array], Array]) -> None:
-        self._reader, self._given, self._widen = reader, given, widen
-
-    def __getitem__(self, name: Any) -> Any:
-        column = self._reader.table.raw.get(name)
-        if column is not None and column.shape[:1] != (self._reader.n,):
-            return column.source
-        return self._widen(self._given[name])
-
-    def __iter__(self) -> Any:
-        return iter(self._given)
-
-    def __len__(self) -> int:
-        return len(self._given)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _OneRow:
-    """A distribution whose batch is one row, without that axis."""
-
-    batch: Any
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.batch.event_shape
-
-    @property
-    def support(self) -> Any:
-        return self.batch.support
-
-    def log_prob(self, value: Array) -> Array:
-        return self.batch.log_prob(value[None]).reshape(())
-
-    def sample(self, key: Array) -> Array:
-        return self.batch.sample(key).reshape(self.event_shape)
+def _kept_rows(table: Table, n: int, read: Collection[Any], missing: Any) -> PyTree:
+    """The data for what is not a row's term, such as a prior that is scaled by them."""
+    policy, columns = missing_policy(table, missing), [table.raw[name] for name in read if name in table.raw]
+    gaps = [c.gaps.missing for c in columns if policy(c) == "drop" and c.shape[:1] == (n,) and not c.traced]
+    kept = np.flatnonzero(~np.any(gaps, 0)) if gaps else None
+    return whole_data(table, Sampling(np.ones(n if kept is None else len(kept)), (), kept, n, None), jnp)

@@ -27,6 +27,10 @@ def is_parameter(site: dict[str, Any]) -> bool:
     return site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
 
 
+def observed(sites: Sites) -> Sites:
+    return {name: site for name, site in sites.items() if site["type"] == "sample" and site["is_observed"]}
+
+
 def run(model: Callable[[], Any], params: Mapping[str, Array] | None, shift: float = 0.0) -> Sites:
     """A site that `params` lack takes the middle of its support, or a point beside it."""
     from numpyro import handlers, validation_enabled
@@ -70,21 +74,26 @@ def read_init(sites: Sites, shifted: Sites, init: PyTree) -> dict[str, Declared]
         raise ValueError(
             f"init names {name!r}, which is not a latent site of the model. {suggestion(name, names)}"
         )
-    found = {}
-    for name in names:
-        own, given = (
-            _declaration(sites[name], shifted[name]),
-            declared((init or {}).get(name, sites[name]["value"])),
+    given = {name: declared((init or {}).get(name, sites[name]["value"])) for name in names}
+    return {
+        name: within(
+            own, _support(sites[name]), _support(shifted[name]), np.shape(sites[name]["value"]), name
         )
-        found[name] = dataclasses.replace(
-            given,
-            value=given.value + np.zeros(np.shape(own.value)) if np.ndim(given.value) == 0 else given.value,
-            low=np.maximum(own.low, given.low),
-            high=np.minimum(own.high, given.high),
-            form=own.form or given.form,
-            fixed=own.fixed | given.fixed,
-        )
-    return found
+        for name, own in given.items()
+    }
+
+
+def within(given: Declared, support: Any, other: Any, shape: tuple[int, ...], name: str) -> Declared:
+    """Also declared to lie in the support, which is `other` at other values of the parameters."""
+    own = _declaration(support, other, shape, name)
+    return dataclasses.replace(
+        given,
+        value=given.value + np.zeros(shape) if np.ndim(given.value) == 0 else given.value,
+        low=np.maximum(own.low, given.low),
+        high=np.minimum(own.high, given.high),
+        form=own.form or given.form,
+        fixed=own.fixed | given.fixed,
+    )
 
 
 def _support(site: dict[str, Any]) -> Any:
@@ -95,9 +104,9 @@ def _support(site: dict[str, Any]) -> Any:
     )
 
 
-def _declaration(site: dict[str, Any], shifted: dict[str, Any]) -> Declared:
+def _declaration(support: Any, other: Any, shape: tuple[int, ...], name: str) -> Declared:
     """An end that moves with other parameters is no bound. The density beyond it is zero."""
-    support, other, value = _support(site), _support(shifted), np.asarray(site["value"], float)
+    value = np.zeros(shape)
     while hasattr(support, "base_constraint"):
         support, other = support.base_constraint, other.base_constraint
     kind = type(support).__name__
@@ -111,7 +120,7 @@ def _declaration(site: dict[str, Any], shifted: dict[str, Any]) -> Declared:
         return Declared(value, np.where(eye, 0.0, -np.inf), fixed=np.tri(len(eye)) == 0)
     if support.event_dim:
         raise ValueError(
-            f"The site {site['name']!r} has the support {support}, which no declaration matches. Sample a "
+            f"The prior of {name!r} has the support {support}, which no declaration matches. Sample a "
             "correlation matrix with LKJ in place of its Cholesky factor, or write the log-likelihood."
         )
     low, high = [

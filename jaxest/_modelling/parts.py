@@ -44,6 +44,8 @@ class Part:
     missing: Any = "raise"
     random: tuple[tuple[Any, tuple[int, ...]], ...] = ()
     """The factors and shapes of the random effects, which are then the function's third argument."""
+    no_units: str | None = None
+    """As in `Sampling`."""
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -163,6 +165,7 @@ def read_part(
     labels = [*cluster, *factors] if group is None else [*cluster, *factors, group]
     weights = {"freq_weights": part.freq_weights, "prob_weights": part.prob_weights}
     sampling = read_sampling(seen, model.used, cluster=labels, missing=part.missing, **weights)
+    sampling = dataclasses.replace(sampling, no_units=part.no_units)
     if group is not None and rows:
         if part.drops and any(column.traced for column in model.used):
             raise ValueError(

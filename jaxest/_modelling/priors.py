@@ -5,15 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inference.covariances import NO_LAW
 from jaxest._inference.jeffreys import log_jeffreys
+from jaxest._inputs.declarations import Declared, declared
+from jaxest._inputs.layout import Leaf
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.trees import flatten
 from jaxest._inputs.wording import quoted
+from jaxest._modelling.numpyro_sites import within
 from jaxest._modelling.setup import Setup
 from jaxest._modelling.terms import log_density
 from jaxest._solving.problem import Problem
@@ -23,26 +27,47 @@ from jaxest._tracing.fresh import trace
 JEFFREYS = ("jeffreys", "jeffreys_observed")
 
 
-def read_prior(prior: Any) -> Callable[[PyTree], Array]:
+def read_prior(prior: Any, init: PyTree) -> tuple[Callable[[PyTree], Array], PyTree]:
+    """The log density, and `init` with the supports of any distributions declared."""
     if callable(prior) and not _is_distribution(prior):
-        return prior
+        return prior, init
     given = dict(flatten(prior, _is_distribution)[1])
     if not given or not all(map(_is_distribution, given.values())):
         raise TypeError(
             'prior= takes a function of the parameters that returns their log density, "jeffreys", or a '
             "NumPyro distribution for each leaf of init."
         )
+    structure, items = flatten(init)
+    leaves = {path: declared(item) for path, item in items}
+    free = {path for path, leaf in leaves.items() if not np.all(leaf.fixed)}
+    if odd := sorted((given.keys() - leaves.keys()) | (free - given.keys())):
+        raise ValueError(
+            f"prior= and init differ in {quoted(odd)}. Give each leaf one distribution, or write the prior "
+            "as a function."
+        )
+    for path in free:
+        own, leaf = given[path], leaves[path]
+        leaves[path] = within(leaf, own.support, own.support, np.shape(leaf.value), path)
 
     def log_prior(params: PyTree) -> Array:
         values = dict(flatten(params)[1])
-        if odd := sorted(values.keys() ^ given.keys()):
-            raise ValueError(
-                f"prior= and init differ in {quoted(odd)}. Give each leaf one distribution, or write the "
-                "prior as a function."
-            )
-        return sum(log_density(own, values[path]).sum() for path, own in given.items())
+        return sum(
+            _log_density(given[path], values[path], leaves[path], path) for path in given if path in free
+        )
 
-    return log_prior
+    return log_prior, structure.build(iter(leaves.values()))
+
+
+def _log_density(distribution: Any, value: Array, leaf: Declared, path: str) -> Array:
+    """Of the free entries. A joint density of fixed ones too is right up to a constant."""
+    own, shape = distribution.shape(), np.shape(value)
+    if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1])):
+        raise ValueError(
+            f"The prior of {quoted(Leaf(path, ()).labels())} has shape {own}, but that leaf has shape "
+            f"{shape}. Match them."
+        )
+    terms = log_density(distribution, value)
+    return terms.sum() if distribution.event_shape else jnp.where(leaf.fixed, 0.0, terms).sum()
 
 
 def _is_distribution(value: Any) -> bool:

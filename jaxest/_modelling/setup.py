@@ -137,7 +137,7 @@ def set_up(
                 )
             return owners[0].coding.matrices[name].terms
         if len(shape := owners[0].raw[name].shape) == 2:
-            return list(range(shape[1]))
+            return owners[0].raw[name].headings or list(range(shape[1]))
         columns = [table.raw[name] for table in owners]
         return levels.setdefault(
             name, (columns[0] if len(columns) == 1 else Column(name, joined(columns))).levels()

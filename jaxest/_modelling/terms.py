@@ -106,7 +106,7 @@ def log_density(distribution: Any, response: Array) -> Array:
 
     density = distribution.log_prob(response)
     support = distribution.support
-    if support is None or constraints.is_dependent(support):
+    if support is None or constraints.is_dependent(support) or not np.size(response):  # as for a factor
         return density
     inside = support(response)  # an end that varies may keep a batch axis of one
     return jnp.where(

@@ -165,6 +165,8 @@ def lines(
     """A line for each column of `y`, and a named vertical rule at each mark."""
     ax = _axes(ax)
     handles = ax.plot(x, y, linewidth=1.2 if labels else 0.6)[: len(labels)]
+    for handle in handles[10:]:  # the colours start again
+        handle.set_linestyle("--")
     for position, style in zip(marks.values(), ("--", ":")):
         handles.append(ax.axvline(position, color="0.3", linewidth=1, linestyle=style))
     if handles:

@@ -71,6 +71,8 @@ def estimate_report(state: State, table: dict[str, Array], most: int | None = No
     if (status := int(state.code)) != CONVERGED:
         title += f": FAILED ({STATUSES[status]})"
         notes.insert(0, "These values are where the solver stopped. Only those with an error are estimates.")
+    if isinstance(origin.source, Penalized) and origin.source.selects and not np.isfinite(errors).any():
+        return Report(title, facts, names[:most], {"estimate": columns["estimate"]}, notes)
     return Report(
         title, [*facts, ("Errors", errors_made(origin, linear)), inference], names[:most], columns, notes
     )
@@ -86,8 +88,6 @@ def errors_made(origin: Origin, linear: Linearisation) -> str:
     if isinstance(origin.source, LeastSquares) and trusts_the_model(origin.covariance):
         bread = "inv(J'J)" if origin.covariance.needs == "law" else "inverse of the observed information"
         return f"{bread}, with sigma as given" if origin.source.is_absolute else f"{bread}, times RSS/(n-k)"
-    if isinstance(origin.source, Penalized) and origin.source.selects:
-        return "none"
     if isinstance(origin.source, Posterior | Penalized) and origin.covariance.needs == "scale":
         added = "log prior" if isinstance(origin.source, Posterior) else "penalty"
         return f"inverse of the observed information plus the curvature of the {added} (Laplace)"
@@ -197,7 +197,7 @@ def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
 def _gap_notes(names: Sequence[str], source: Optimum, origin: Origin, linear: Linearisation) -> list[str]:
     """Says so if the model's own errors and the sandwich are far apart."""
     sampling, is_trusted = origin.sampling, trusts_the_model(origin.covariance)
-    if isinstance(source, Posterior | Penalized):  # these pull the two apart by themselves
+    if isinstance(source, Posterior | Penalized) or sampling.no_units:  # the two are then apart anyway
         return []
     if "scale" not in source.offers or sampling.weighting == "prob" or sampling.nobs < _LEAST_TO_COMPARE:
         return []

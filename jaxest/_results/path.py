@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from jaxest._results.penalized_fit import PenalizedFit
 
 _CRITERIA = {"cv": "held-out loss", "cv1se": "held-out loss", "aic": "AIC", "bic": "BIC"}
-_MOST_LABELLED = 12
+_MOST_LABELLED = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -209,7 +209,7 @@ class Marginal:
             # Near the mode the fall drowns in rounding.
             fell = (value <= last.lowest - last.promised / 10) | (last.promised < 1e-5)
             fell &= jnp.isfinite(value + gain)
-            share = 1.0
+            share: Array = 1.0
             if self.row.is_forward_only:  # far out, an adaptive ODE solver may never finish
                 share = jnp.minimum(1, (1 + length(last.trial)) / length(step))
                 step = jax.tree.map(jnp.multiply, hierarchy.from_units(share), step)

@@ -63,8 +63,8 @@ class Quadratic(NamedTuple):
 def first_frame(problem: Problem, x: Array, found: Evaluation, basis: Array | None = None) -> Frame:
     """From an evaluation along `basis`, or along the coordinates themselves."""
     eye = np.eye(len(x))
-    bases = (eye, eye) if basis is None else (basis, np.linalg.inv(basis))
-    blank = Frame(x, 0.0, 0.0, x, 0.0, *bases, np.zeros(len(x)), 0 * eye, eye, eye, eye)
+    basis, inverse = (eye, eye) if basis is None else (basis, np.linalg.inv(basis))
+    blank = Frame(x, 0.0, 0.0, x, 0.0, basis, inverse, np.zeros(len(x)), 0 * eye, eye, eye, eye)
     return next_frame(problem, blank, x, found)
 
 

@@ -52,7 +52,9 @@ class Surroundings(NamedTuple):
         # A hair from a bound, a library's derivatives can be all rounding.
         inset = xp.minimum(1e-3 * norm(axes, axis=1), (problem.upper - problem.lower) / 4) * solution.at_bound
         # Where a chart folds back, the parameters have no slope.
-        x = x + 0.1 * norm(axes, axis=1) * (solution.at_bound & xp.isinf(problem.lower) & xp.isinf(problem.upper))
+        x = x + 0.1 * norm(axes, axis=1) * (
+            solution.at_bound & xp.isinf(problem.lower) & xp.isinf(problem.upper)
+        )
         return cls(xp.clip(x, problem.lower + inset, problem.upper - inset), axes, unit)
 
 

@@ -1,6 +1,7 @@
 """The few coordinates of a wide l1 problem that may move, so that no Hessian has to cover the rest."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,10 +66,10 @@ class WorkingSet:
         """In the set's coordinates, with the others at zero."""
         if self.places is None:
             return problem
-        chart = Partial(_embedded, problem.chart, self, np.zeros(len(problem.lower)))
+        chart: Any = Partial(_embedded, problem.chart, self, np.zeros(len(problem.lower)))
         return dataclasses.replace(
             problem, chart=chart, lower=self.own(problem.lower), upper=self.own(problem.upper)
-        )  # type: ignore[arg-type]
+        )
 
     def widened(self, problem: Problem, found: Solution) -> Solution:
         """From a solution of the restricted problem."""

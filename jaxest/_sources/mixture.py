@@ -42,7 +42,10 @@ class Mixture(Optimum):
 
     def cause(self, labels: Labels) -> str:
         if self.status == NONFINITE:
-            return ""
+            return (
+                " A state that cannot give a row must be a constant -inf there, as in jnp.where(y == 0, 0, "
+                "-jnp.inf), since the logarithm of 0 has no derivative."
+            ) * bool(np.isneginf(log_joints(self.problem, self.solution.near)).any())
         shares, weights = expectation(self.problem, self.solution.near)[0], to_host(self.problem.weights)
         joints, sizes = log_joints(self.problem, self.solution.near), weights @ shares
         if (empty := np.flatnonzero(sizes < 1e-4 * min(1, sizes.sum()))).size:

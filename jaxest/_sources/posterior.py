@@ -26,6 +26,8 @@ class Posterior(Optimum):
     log_volume: Array
     """Half the log determinant of the Laplace covariance of the independent parameters."""
     jeffreys: str | None = dataclasses.field(metadata={"static": True})
+    is_held: bool = dataclasses.field(metadata={"static": True})
+    """Whether the prior counts parameters that have since been fixed."""
 
     @property
     def title(self) -> str:
@@ -50,6 +52,8 @@ class Posterior(Optimum):
         """Why there is none."""
         if self.jeffreys:
             return "Jeffreys' prior has no known constant. Give a proper prior"
+        if self.is_held:
+            return "the prior still counts what fix= holds. Call jx.posterior with jx.fixed in init"
         if sampling.weighting == "prob":
             return "prob_weights= give a pseudo-likelihood. Compare models with .test()"
         return None

@@ -36,7 +36,8 @@ def repair(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     if name in CUSTOM_DERIVATIVES and _has_narrow_values(eqn):
         return evaluate(body_of(eqn), inputs, repair)
     if name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        return bind(eqn, inputs, mode=lax.GatherScatterMode.FILL_OR_DROP, fill_value=_poison(inputs[0]))
+        fill = False if (poison := _poison(inputs[0])) is None else poison
+        return bind(eqn, inputs, mode=lax.GatherScatterMode.FILL_OR_DROP, fill_value=fill)
     if name == "dynamic_slice" and (poison := _poison(inputs[0])) is not None:
         return [jnp.where(starts_inside(eqn, inputs), bind(eqn, inputs)[0], poison)]
     narrow = {key: np.dtype(np.float64) for key, value in eqn.params.items() if _is_narrow_dtype(value)}

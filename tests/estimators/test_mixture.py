@@ -167,3 +167,28 @@ def test_distant_multivariate_states_get_their_own_means_and_covariances():
     assert_allclose(fit.params["mean"], [part.mean(0) for part in parts], atol=1e-10)
     assert_allclose(fit.params["cov"], covs, atol=1e-10)
     assert_allclose(fit.se["mean"] ** 2, covs.diagonal(0, 1, 2) / [[100_000], [40_000]], rtol=1e-7)
+
+
+def test_a_state_that_starts_with_no_rows_gets_other_starts():
+    assert_allclose(jx.mixture(two_normals, start([-1, 1], 1.0), WAITING, states=2).loglik, R["loglik"])
+
+
+def test_a_state_that_cannot_give_some_rows():
+    def inflated(p, y, z):
+        return jnp.log(p["w"][z]) + (poisson.logpmf(y, p["rate"]) if z else jnp.where(y == 0, 0, -jnp.inf))
+
+    init, y = {"w": jx.simplex([0.5, 0.5]), "rate": jx.positive(1.0)}, [0, 0, 0, 0, 2, 3, 4]
+    p = jx.mixture(inflated, init, y, states=2).params
+    assert_allclose([p["rate"] / (1 - np.exp(-p["rate"])), p["w"][1] * p["rate"]], [3, 9 / 7])
+    with pytest.raises(jx.FitError, match="constant -inf"):
+        jx.mixture(lambda p, y, z: jnp.log(p["w"][z] * poisson.pmf(y, p["rate"] * z)), init, y, states=2)
+
+
+def test_a_collapsing_covariance_is_named():
+    def joint(p, y, z):
+        return jax.scipy.stats.multivariate_normal.logpdf(y, p["mean"][z], p["cov"][z])
+
+    y = np.r_[[[20, 20], [21, 21], [23, 23]], np.random.default_rng(0).normal(size=(20, 2))]
+    init = {"mean": np.array([[21.0, 21], [0, 0]]), "cov": [jx.positive_definite(np.eye(2))] * 2}
+    with pytest.raises(jx.FitError, match="State 0 has collapsed onto rows 0, 1 and 2"):
+        jx.mixture(joint, init, y, states=2)

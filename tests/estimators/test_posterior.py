@@ -210,3 +210,36 @@ def test_under_a_transformation(x64):
 def test_refusals(prior, error, message):
     with pytest.raises(error, match=message):
         jx.posterior(simple_logit, LOGIT, D2, prior=prior)
+
+
+def test_distributions_declare_their_supports_and_leave_fixed_entries_out():
+    def line(p, row):
+        return norm.logpdf(row["y"], p["a"] + p["b"] * row["x"])
+
+    prior, exact = (
+        {"a": dist.Normal(0, 2), "b": dist.Normal(0, 10)},
+        stats.multivariate_normal(cov=4 + np.eye(8)),
+    )
+    for given in (prior, {"a": prior["a"]}):
+        fit = jx.posterior(line, {"a": 0.0, "b": jx.fixed(0.0)}, D2, prior=given)
+        assert_allclose(fit.log_evidence, exact.logpdf(D2["y"]))
+    with pytest.raises(ValueError, match=r"jx\.fixed in init"):
+        jx.posterior(line, LOGIT, D2, prior=prior).refit(fix={"b": 0}).log_evidence  # noqa: B018
+    with pytest.raises(ValueError, match="has shape"):
+        jx.posterior(line, LOGIT, D2, prior=prior | {"b": dist.Normal(np.zeros(3))})
+    fit = jx.posterior(lambda m, y: norm.logpdf(y, m), 0.5, [-1.0], prior=dist.HalfNormal())
+    assert fit.params == 0 and fit.on_bound.all()
+
+
+def test_jeffreys_prior_without_a_level_keeps_the_other_parameters():
+    data = {"y": SEPARATED["y"], "x": np.c_[1 - SEPARATED["x"], SEPARATED["x"], np.zeros(7)]}
+    with pytest.raises(jx.FitError, match="do not determine") as caught:
+        jx.posterior(
+            lambda b, row: dist.Bernoulli(logits=row["x"] @ b),
+            np.zeros(3),
+            data,
+            response="y",
+            prior="jeffreys",
+        )
+    assert caught.value.parameters == ["theta[2]"]
+    assert_allclose(caught.value.fit.flat[:2], np.log([1.5 / 3.5, 3.5 / 0.5]), rtol=1e-6)

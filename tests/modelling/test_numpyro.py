@@ -1,5 +1,7 @@
 """NumPyro model functions in place of a log-likelihood."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -100,3 +102,77 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+TIMES, ENDED = np.arange(1.0, 41), np.arange(40) % 3 > 0
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_factors_count(is_summed):
+    def censored(time, ended):
+        rate = numpyro.sample("rate", dist.HalfNormal())
+        numpyro.sample("events", dist.Exponential(rate).mask(ended > 0), obs=time)
+        survivals = -rate * time * (1 - ended)
+        numpyro.factor("survivors", survivals.sum() if is_summed else survivals)
+        numpyro.factor("penalty", -5 * rate)
+
+    fit = jx.mle(censored, None, {"time": TIMES, "ended": 1.0 * ENDED})
+    assert_allclose([*fit.flat, fit.nobs], [26 / 825, 40], atol=1e-9)
+    if is_summed:
+        with pytest.raises(ValueError, match="needs independent units"):
+            fit.with_cov("HC0")
+
+
+def two_samples(a, b):
+    numpyro.sample("a", dist.Normal(numpyro.param("first", 0.0)), obs=a)
+    numpyro.sample("b", dist.Normal(numpyro.param("second", 0.0)), obs=b)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (two_samples, {"a": TIMES[ENDED], "b": TIMES[~ENDED]}),
+        (lambda time, ended: two_samples(time[ended], time[~ended]), {"time": TIMES, "ended": ENDED}),
+    ],
+)
+def test_sites_that_are_not_the_rows_fit_but_have_no_units(model, data):
+    fit = jx.mle(model, None, data)
+    assert_allclose([fit.flat, fit.cov.diagonal()], [[TIMES[ENDED].mean(), 20.5], [1 / 26, 1 / 14]])
+    assert fit.nobs == 40 and "sandwich" not in str(fit)
+    for call in (fit.bootstrap, fit.cross_validate, lambda: fit.with_cov("HC0")):
+        with pytest.raises(ValueError, match="needs independent units"):
+            call()
+
+
+def test_one_count_a_tuple_and_a_bound_argument():
+    def coin(k, n):
+        numpyro.sample("k", dist.Binomial(n, numpyro.sample("p", dist.Beta(2, 2))), obs=k)
+
+    assert_allclose(jx.posterior(coin, None, {"k": 6, "n": 9}).flat, 7 / 11)
+    assert_allclose(jx.mle(lambda data: regression(*data), None, (X, FRAME.y)).params["beta"], OLS.params)
+    assert jx.mle(functools.partial(regression, sd=2.0), None, FRAME.assign(sd=1.0)).names == [
+        "beta[0]",
+        "beta[1]",
+    ]
+
+
+def test_a_prior_that_reads_the_data_sees_the_kept_rows():
+    def centred(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(y.max(), 1))), obs=y)
+
+    fit = jx.posterior(centred, None, {"y": [9, np.nan, 1, 2], "w": [np.nan, 1, 1, 1]}, missing="drop")
+    assert_allclose(fit.flat, (12 + 9) / 4)
+
+
+def test_a_subsample_and_a_misspelt_second_response_are_refused():
+    def batched(y):
+        with numpyro.plate("rows", len(y), subsample_size=10) as rows:
+            numpyro.sample("y", dist.Normal(numpyro.param("mean", 0.0)), obs=y[rows])
+
+    def pair(x, yy=None):
+        two_samples(x, x)
+        numpyro.sample("third", dist.Normal(x), obs=yy)
+
+    for model, message in [(batched, "Drop subsample_size"), (pair, "lack 'yy'")]:
+        with pytest.raises(ValueError, match=message):
+            jx.posterior(model, None, FRAME)
