@@ -64,7 +64,10 @@ def fit_parts(
     solve: Callable[..., Optimum] = plain_optimum,
     result: type[Fit] = Fit,
 ) -> Any:
+    """The default `cov` is a likelihood's."""
     check_flag("throw", throw)
+    if cov is None:
+        cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
     estimator, (covariance, cluster) = (
         _Estimator(solve, _limits(tol, max_steps), throw, result),
         read_covariance(cov),

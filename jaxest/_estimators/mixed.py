@@ -72,8 +72,6 @@ def mixed(
     shape = {"group": group, "random": read_random(random), "missing": missing}
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     part = Part(loglik, terms.likelihood, response, support, **shape, **weights)
-    if cov is None:
-        cov = "observed" if prob_weights is None else "HC0"
     options = {"cov": cov, "throw": throw, "tol": tol, "max_steps": max_steps, "starts": starts}
     finish = functools.partial(marginalised, int(nodes))
     return fit_parts(

@@ -80,8 +80,6 @@ def mixture(
 
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     part = Part(each_state, terms.mixture, response, support, group=group, missing=missing, **weights)
-    if cov is None:
-        cov = "observed" if prob_weights is None else "HC0"
     options = {"cov": cov, "throw": throw, "tol": tol, "max_steps": max_steps, "starts": starts}
     return fit_parts([part], init, [data], extra=extra, solve=_solve, result=MixtureFit, **options)
 

@@ -72,8 +72,6 @@ def mle(
             raise ValueError("A NumPyro model takes further terms with numpyro.factor. Drop extra=.")
         loglik, init, data, shape, extra = model
     parts, sets = read_parts(loglik, data, terms.likelihood, **shape, **weights)
-    if cov is None:
-        cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
     return fit_parts(
         parts, init, sets, extra=extra, cov=cov, throw=throw, tol=tol, max_steps=max_steps, starts=starts
     )

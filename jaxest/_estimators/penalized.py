@@ -72,8 +72,6 @@ def penalized(
     parts, sets = read_parts(loglik, data, terms.likelihood, **shape, **weights)
     l1, l2 = copy.deepcopy((l1, l2)) if not is_traced(l1, l2) else (l1, l2)  # a refit reads them again
     solve = functools.partial(_solve, l1, l2, cov)
-    if cov is None:
-        cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
     options = {"cov": cov, "throw": throw, "tol": tol, "max_steps": max_steps, "starts": starts}
     return fit_parts(parts, init, sets, solve=solve, result=PenalizedFit, **options)
 

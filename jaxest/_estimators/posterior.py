@@ -78,8 +78,6 @@ def posterior(
         finish = functools.partial(with_jeffreys, jeffreys)
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     parts, sets = read_parts(loglik, data, terms.likelihood, **shape, **weights)
-    if cov is None:
-        cov = "observed" if all(part.prob_weights is None for part in parts) else "HC0"
     options = {"cov": cov, "throw": throw, "tol": tol, "max_steps": max_steps, "starts": starts}
     solve = functools.partial(_solve, jeffreys)
     return fit_parts(

@@ -179,14 +179,17 @@ class Multivariate:
         return self.distribution(problem.flat(x), row).sample(key).astype(float), 1.0
 
 
+def holds(distribution: Any, kinds: Any) -> bool:
+    """Whether a NumPyro distribution is of one of these classes, or wraps one that is."""
+    nodes = jax.tree.leaves(distribution, lambda node: isinstance(node, kinds))
+    return any(isinstance(node, kinds) for node in nodes)
+
+
 def _holds_binomial(distribution: Any) -> bool:
     """NumPyro's sampler fails on a count held as a float, and is slightly biased from a mean of 10."""
     from numpyro.distributions import BetaBinomial, BinomialLogits, BinomialProbs
 
-    def is_binomial(node: Any) -> bool:
-        return isinstance(node, BinomialProbs | BinomialLogits | BetaBinomial)
-
-    return any(map(is_binomial, jax.tree.leaves(distribution, is_binomial)))
+    return holds(distribution, (BinomialProbs, BinomialLogits, BetaBinomial))
 
 
 def _divergence(truth: Any, other: Any) -> Array:

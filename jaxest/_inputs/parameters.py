@@ -57,6 +57,17 @@ class Parameters:
             ]
         )
 
+    @property
+    def in_matrices(self) -> Array:
+        """Marks all the coordinates of the charts that have pivots."""
+        return np.concatenate(
+            [np.full(len(chart.box()[0]), isinstance(chart, PositiveDefinite)) for chart, _ in self.charts]
+        )
+
+    def is_singular(self, x: Array, errors: Array) -> Array:
+        """Marks the pivots that are zero beside the coordinates' rough standard errors."""
+        return self.pivots & (abs(x) < 1e-4 * errors)
+
     def box(self) -> tuple[Array, Array]:
         lows, highs = zip(*(chart.box() for chart, _ in self.charts))
         return np.concatenate(lows), np.concatenate(highs)

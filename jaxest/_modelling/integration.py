@@ -20,11 +20,9 @@ _SOBOL_POINTS = 2**15
 
 
 def reads_effects(fn: Any) -> bool:
-    try:
-        inspect.signature(fn).bind(None, None, None)
-    except TypeError:
-        return False
-    return True
+    """Whether it has a third argument, other than an option with a default."""
+    third = list(inspect.signature(fn).parameters.values())[2:3]
+    return any(p.name == "z" or (p.default is p.empty and p.kind is not p.VAR_KEYWORD) for p in third)
 
 
 def mean_if_distribution(result: Any) -> PyTree:

@@ -3,22 +3,19 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxest._arrays import Array, is_traced, namespace, transformed
 from jaxest._inputs.groups import Groups
 from jaxest._inputs.sampling import Clusters, Sampling, normalised
 from jaxest._inputs.wording import listing, rows_phrase
 from jaxest._modelling.effects import Effect, factor_labels, factor_title
-from jaxest._modelling.setup import Setup
+from jaxest._modelling.setup import Setup, bounded
 from jaxest._solving.hierarchy import Hierarchy
 from jaxest._solving.marginal import Marginal, Random
 from jaxest._solving.problem import Problem
-from jaxest._tracing.capture import Captured
 from jaxest._tracing.odes import without_adjoints
 from jaxest._tracing.replicate import enclosing, weights_resample
 
@@ -30,8 +27,6 @@ _CROSSED = (
     'crossed effects do not leave. Use the observed covariance, profiles, scheme="parametric", or '
     'rows="fixed" in an average.'
 )
-_INFLATION = 1e-8
-"""Of a matrix's diagonal."""
 _CHUNK_COST = 4
 """Of summing a chunk into its group, in rows."""
 
@@ -64,27 +59,12 @@ def marginalised(nodes: int, setup: Setup) -> tuple[Problem, Sampling]:
     problem = dataclasses.replace(
         setup.plain,
         model=marginal,  # type: ignore[arg-type]
-        chart=_kept_definite(setup),
         weights=sampling.weights,
         total_weight=sampling.weights.sum(),
         per_row=False,
         breadth=breadth + nodes ** len(hierarchy.parents) * hierarchy.innermost,
     )
-    return problem, sampling
-
-
-def _kept_definite(setup: Setup) -> Any:
-    """The chart. The effects' covariance is often singular at the optimum, but needs a Cholesky factor."""
-    parameters = setup.parameters
-    if not parameters.pivots.any():
-        return setup.plain.chart
-    factors = np.ones(parameters.layout.size)
-    factors[parameters.independent] += _INFLATION * parameters.pivots
-    return Partial(_times, setup.plain.chart, factors)
-
-
-def _times(chart: Captured, factors: Array, x: Array) -> Array:
-    return factors * chart(x)
+    return bounded(problem, setup.parameters), sampling
 
 
 def _groupings(setup: Setup) -> list[Clusters]:

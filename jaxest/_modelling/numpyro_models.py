@@ -82,12 +82,15 @@ def read_numpyro(
         return None
     if (call := _Call.of(model, table := Table(data), is_sure=init is None)) is None:
         return None
+    from numpyro import handlers
+
     with jax.core.eval_context():
-        whole, n = _complete_rows(table, call.named)
+        whole, n = _complete_rows(table, call.named, 1)
         try:
-            first = run(lambda: call(whole), None)
+            with handlers.trace() as begun:
+                first = run(lambda: call(whole), None)
         except Exception:
-            if init is None:
+            if init is None or begun:
                 raise
             return None
         if not first:
@@ -95,10 +98,11 @@ def read_numpyro(
         _check(first, options)
         _refuse_absent_responses(call, table, first, whole, n)
         read = set(getattr(whole, "read", table.raw))
-        shifted = run(lambda: call(whole), None, shift=0.3)
+        shifted = run(lambda: call(_complete_rows(table, call.named, 2)[0]), None, shift=0.3)
         point = {name: site["value"] for name, site in shifted.items() if is_parameter(site)}
         rows = Rows.of(call, table, n, first, whole, point)
-        per_row = rows is not None and options["per_row"] and rows.works_by_row(whole, point)
+        may_check = options["per_row"] and not any(column.traced for column in table.columns)
+        per_row = rows is not None and may_check and rows.works_by_row(whole, point)
         response = rows.response(first, whole) if rows and per_row else None
     kept = _kept_rows(table, n, read, options["missing"])
 
@@ -163,12 +167,12 @@ def _refuse_absent_responses(call: _Call, table: Table, sites: Sites, whole: PyT
             )
 
 
-def _complete_rows(table: Table, named: tuple[str, ...]) -> tuple[PyTree, int]:
-    """Concrete data on which to study the model. A gap takes a known value, and a traced column is ones."""
+def _complete_rows(table: Table, named: tuple[str, ...], stand_in: int) -> tuple[PyTree, int]:
+    """Concrete data on which to study the model. A gap takes a known value, and a traced one `stand_in`."""
 
     def filled(column: Column) -> Column:
         if column.traced:
-            return Column(column.name, np.ones(column.shape, column.raw.dtype))
+            return Column(column.name, np.full(column.shape, stand_in, column.raw.dtype))
         if not column.shape or not column.is_numeric or not (gaps := column.missing).any():
             return column
         return Column(

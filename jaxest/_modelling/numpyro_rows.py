@@ -22,6 +22,8 @@ class Rows:
     call: Callable[[Any], Any]
     table: Table
     n: int
+    lag: int
+    """How many of the first rows have no term."""
     axes: dict[str, int]
     """The sites that have the rows, each with that axis."""
 
@@ -36,7 +38,7 @@ class Rows:
         others = [name for name in shapes if name not in axes]
         if not length or any(np.size(sites[name]["value"]) > 1 for name in others):
             return None
-        rows = cls(call, table, n, axes)
+        rows = cls(call, table, n, n - length, axes)
         if length < n and not all(rows._is_lagged(sites[name]["value"], whole) for name in axes):
             return None
         return rows if rows._keeps_data_from(others, whole, params) else None
@@ -65,7 +67,7 @@ class Rows:
             jnp.moveaxis(own := log_terms(sites[name]), axis, 0).reshape(own.shape[axis], -1).sum(1)
             for name, axis in self.axes.items()
         )
-        return jnp.pad(by_row, (self.n - len(by_row), 0))
+        return jnp.pad(by_row, (self.lag, 0))
 
     def term(self, params: PyTree, row: Any) -> Array:
         sites = self._sites(params, row, lambda value: value[None])

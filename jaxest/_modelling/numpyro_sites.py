@@ -124,7 +124,9 @@ def _declaration(support: Any, other: Any, shape: tuple[int, ...], name: str) ->
             "correlation matrix with LKJ in place of its Cholesky factor, or write the log-likelihood."
         )
     low, high = [
-        np.where(getattr(support, end, far) == getattr(other, end, far), getattr(support, end, far), far)
+        np.where(
+            np.equal(getattr(support, end, far), getattr(other, end, far)), getattr(support, end, far), far
+        )
         for end, far in (("lower_bound", -np.inf), ("upper_bound", np.inf))
     ]
     return Declared(value, low, high)

@@ -24,11 +24,14 @@ from jaxest._modelling.stacking import (
     stacked_table,
 )
 from jaxest._solving.diagnosis import Labels
+from jaxest._solving.marginal import Marginal
 from jaxest._solving.problem import Problem
 from jaxest._tracing.capture import Captured, capture
 from jaxest._tracing.fresh import trace
 
 _MOST_PARAMETERS = 5000
+_INFLATION = 1e-8
+"""Of the diagonal of a mixed model's matrix, which is often singular but needs a Cholesky factor."""
 
 Finish = Callable[["Setup"], tuple[Problem, Sampling]]
 """Makes an estimator's own problem and units out of the plain ones."""
@@ -55,6 +58,7 @@ class Setup:
     def on(self, tables: Sequence[Table], cluster: Sequence[Any]) -> "Setup":
         """The models as they were, on other data, with the same levels and formulas."""
         layout = self.parameters.layout
+        self.pieces[0].sampling.require_units("A refit to other data")
         for old, table in zip(self.pieces, tables):
             options = [*cluster, *old.part.by_row]
             is_positional = any(isinstance(given, Column) or np.ndim(given) for given in options)
@@ -97,7 +101,7 @@ class Setup:
 
         def held(problem: Problem) -> Problem:
             found = each(dataclasses.replace(problem, chart=None))
-            return _bounded(dataclasses.replace(found, stream=problem.stream), parameters)
+            return bounded(dataclasses.replace(found, stream=problem.stream), parameters)
 
         problem = held(self.problem)
         plain = problem if self.finish is None else held(self.plain)
@@ -213,18 +217,21 @@ def _assembled(
     if len(pieces) > 1:
         sampling = stacked_sampling(pieces, has_prob_weights)
         problem, law, table = stacked_problem(pieces, sampling), None, stacked_table(pieces)
-    problem = _bounded(dataclasses.replace(problem, extra=extra), parameters)
+    problem = bounded(dataclasses.replace(problem, extra=extra), parameters)
     setup = Setup(parameters, problem, law, sampling, table, tuple(pieces), problem, finish)
     if finish is not None:
         problem, sampling = finish(setup)
     return dataclasses.replace(setup, problem=problem, sampling=sampling)
 
 
-def _bounded(problem: Problem, parameters: Parameters) -> Problem:
-    lower, upper = parameters.box()
-    chart = (
-        None
-        if parameters.is_box
-        else capture(trace(parameters.entries, jax.ShapeDtypeStruct(lower.shape, float)))
-    )
+def bounded(problem: Problem, parameters: Parameters) -> Problem:
+    """With the parameters' chart and box."""
+    (lower, upper), factors = parameters.box(), np.ones(parameters.layout.size)
+    if isinstance(problem.model, Marginal):
+        factors[parameters.independent] += _INFLATION * parameters.pivots
+
+    def entries(x: Array) -> Array:
+        return factors * parameters.entries(x)
+
+    chart = None if parameters.is_box else capture(trace(entries, jax.ShapeDtypeStruct(lower.shape, float)))
     return dataclasses.replace(problem, chart=chart, lower=lower, upper=upper)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._arrays import Array
+from jaxest._inference.laws import holds
 from jaxest._inference.supports import Counts, Interval, Listed, Support
 from jaxest._inputs.trees import flatten
 
@@ -102,16 +103,17 @@ def likelihood(result: Any, given: Given) -> tuple[list[Array], Returned | None]
 
 def log_density(distribution: Any, response: Array) -> Array:
     """NumPyro checks the support only when validation is on, and its versions differ in that default."""
-    from numpyro.distributions import constraints
+    from numpyro.distributions import MaskedDistribution, constraints
 
     density = distribution.log_prob(response)
     support = distribution.support
     if support is None or constraints.is_dependent(support) or not np.size(response):  # as for a factor
         return density
     inside = support(response)  # an end that varies may keep a batch axis of one
-    return jnp.where(
-        inside.reshape(density.shape) if inside.size == density.size else inside, density, -jnp.inf
-    )
+    inside = inside.reshape(density.shape) if inside.size == density.size else inside
+    if holds(distribution, MaskedDistribution):
+        inside |= density == 0
+    return jnp.where(inside, density, -jnp.inf)
 
 
 def _support(distribution: Any) -> Support:

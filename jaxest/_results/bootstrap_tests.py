@@ -12,7 +12,6 @@ from jaxest._arrays import Array, is_traced, namespace, to_host
 from jaxest._inference.covariances import trusts_the_model
 from jaxest._inference.evidence import Evidence
 from jaxest._inference.hac import HAC
-from jaxest._inference.restricted_tests import bounds_under_null
 from jaxest._inference.wald import Outcome
 from jaxest._inputs.wording import check_choice, check_count, counted
 from jaxest._modelling.functions import Map
@@ -98,7 +97,7 @@ def _can_be_trusted_to_draw(tester: Tester) -> bool:
 
 
 def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: Callable) -> _Drawn:
-    origin, source, axes = tester.origin, tester.source, tester.around.axes
+    origin, source = tester.origin, tester.source
     units = read_units(origin.sampling, origin.inputs.table, cluster)
     units.require_single("The wild test")
     if units.groups is None and (units.strata is not None or isinstance(origin.covariance, HAC)):
@@ -111,9 +110,7 @@ def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: 
             "The wild test perturbs the units' scores, so it cannot allow for a prior, a penalty or extra=. "
             " Use .test()."
         )
-    pinned, held, _ = bounds_under_null(
-        source.problem, null.x, axes, linearised(source.problem, null.fn, null.near, axes)[1]
-    )
+    pinned, held, _ = tester.bounds(null)
     if not is_traced(pinned) and pinned.any():
         raise ValueError('The null is on a bound, which the wild bootstrap ignores. Use scheme="parametric".')
     if not is_traced(df) and df >= units.count:

@@ -97,7 +97,7 @@ def _figures(result: Result) -> dict[str, str]:
         return {}
     figures, sampling = {"Observations": report.count(result.nobs)}, result._origin.sampling
     if isinstance(source := result._source, Posterior):
-        has_evidence = not source.no_evidence(sampling) and not source.barred.any()
+        has_evidence = source.has_evidence(sampling)
         return figures | ({"Log evidence": f"{source.log_evidence:.2f}"} if has_evidence else {})
     if (criteria := result._source.criteria(sampling)) is not None and sampling.weighting != "prob":
         figures |= {name: f"{value:.2f}" for name, value in zip(["Log-likelihood", "AIC", "BIC"], criteria)}

@@ -134,7 +134,7 @@ def objective(source: Optimum, sampling: Sampling) -> list[tuple[str, str]]:
         if source.jeffreys:
             kind = "expected" if source.jeffreys == "jeffreys" else "observed"
             return [*facts, ("Prior", f"Jeffreys', from the {kind} information")]
-        has_evidence = not source.no_evidence(sampling) and not source.barred.any()
+        has_evidence = source.has_evidence(sampling)
         return (
             facts
             + [("Log evidence", f"{source.log_evidence:.3f}, by Laplace's approximation")] * has_evidence

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxest._arrays import Array, choose, is_traced, namespace
+from jaxest._arrays import Array, choose, is_traced, namespace, norm
 from jaxest._inference import wald
 from jaxest._inference.covariances import ClusterSandwich, Meat, Sandwich, reference_df, trusts_the_model
 from jaxest._inference.evidence import ModelEvidence
@@ -96,13 +96,30 @@ class Tester:
             )
         return Null(fn, found.x, found.near, found.value)
 
+    def bounds(self, null: Null) -> tuple[Array, Array, Array]:
+        """`bounds_under_null`. A null that makes a matrix singular pins all of it."""
+        problem, (start, axes, _), parameters = (
+            self.source.problem,
+            self.around,
+            self.origin.inputs.parameters,
+        )
+        slopes = linearised(problem, null.fn, null.near, axes)[1]
+        pinned, held, inwards = bounds_under_null(problem, null.x, axes, slopes)
+        if parameters is None or not parameters.pivots.any():
+            return pinned, held, inwards
+        singular = parameters.is_singular(null.x, norm(axes, axis=1))
+        is_concerned = (
+            linearised(problem, null.fn, start, np.eye(len(start)))[1] * parameters.in_matrices
+        ).any()
+        return pinned | (parameters.in_matrices & (is_concerned & singular.any())), held | singular, inwards
+
     def restricted(
         self, null: Null, at_estimate: Linearisation, method: str, hypothesis: str = IS_ZERO
     ) -> Test:
         """`at_estimate` is the restrictions' linearisation at the fit."""
         problem, axes = self.source.problem, self.around.axes
         slopes = linearised(problem, null.fn, null.near, axes)[1]
-        pinned, held, inwards = bounds_under_null(problem, null.x, axes, slopes)
+        pinned, held, inwards = self.bounds(null)
         bounds, notes = pinned.sum(), []
         if not is_traced(bounds) and bounds > 1:
             raise ValueError(

@@ -17,6 +17,7 @@ from jaxest._solving.problem import evaluate
 from jaxest._solving.steps import generic_vector
 from jaxest._solving.verdict import CONVERGED
 from jaxest._sources.least_squares import LeastSquares
+from jaxest._sources.mixed import Mixed
 from jaxest._sources.mixture import Mixture
 from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
@@ -45,21 +46,20 @@ def nested_null(tester: Tester, larger: State, smaller: State) -> tuple[Null | N
     _check_comparable(tester.origin, smaller.origin, count)
     check_same_data(tester.origin, smaller.origin)
     value = namespace(other.solution).where(other.status == CONVERGED, other.solution.value, np.nan)
-    return _null_by_label(tester, larger, smaller, value), count, value
+    null = _null_by_label(tester, larger, smaller, value)
+    if null is None and isinstance(own, Posterior | Penalized):
+        raise ValueError(
+            "The fits have different priors or penalties, so their objectives cannot be compared. Pass the "
+            "restrictions as a function, or use jx.compare."
+        )
+    return null, count, value
 
 
 def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> Test:
     assert smaller.origin is not None
     null, count, value = nested_null(tester, larger, smaller)
-    if (
-        len(
-            {
-                source.states if isinstance(source, Mixture) else 1
-                for source in (tester.source, smaller.origin.source)
-            }
-        )
-        > 1
-    ):
+    sources = tester.source, smaller.origin.source
+    if len({source.states if isinstance(source, Mixture) else 1 for source in sources}) > 1:
         raise ValueError(
             "The fits differ in their number of states, so their ratio is not chi-square. Use "
             ".bootstrap_test(), or compare their BIC."
@@ -79,11 +79,6 @@ def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> T
             f"method={method!r} needs the restrictions, but the smaller fit is not this one with some labels "
             'fixed, or left out for 0. Pass them as a function, or use method="lr".'
         )
-    if isinstance(tester.source, Posterior | Penalized):
-        raise ValueError(
-            "The fits have different priors or penalties, so their objectives cannot be compared. Pass the "
-            "restrictions as a function, or use jx.compare."
-        )
     linear = (
         larger.linear
         if trusts_the_model(tester.origin.covariance)
@@ -100,6 +95,10 @@ def _check_comparable(larger: Origin, smaller: Origin, count: int) -> None:
         raise ValueError(
             "These fits' objectives cannot be compared: they are of different kinds, or of moments. Pass the "
             "restrictions as a function."
+        )
+    if isinstance(own, Mixed) and isinstance(other, Mixed) and own.marginal.nodes != other.marginal.nodes:
+        raise ValueError(
+            "The fits differ in nodes=, so their ratio mixes two approximations. Use one number."
         )
     if count < 1:
         raise ValueError(

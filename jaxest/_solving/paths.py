@@ -37,7 +37,8 @@ def _follow(problem: Problem, start: Array, strengths: Array) -> Points:
     def advance(last: Local, strength: Array) -> tuple[Local, Points]:
         own = dataclasses.replace(problem, extra=penalty.times(strength))
         here, settled = descend(own, strength * l1, _with_ridge(own, last))
-        free = here.working.own((here.x != 0) | (l1 == 0))
+        room = here.working.own(xp.minimum(here.x - problem.lower, problem.upper - here.x))
+        free = here.working.own((here.x != 0) | (l1 == 0)) & ~(room**2 * abs(here.hessian.diagonal()) < 1e-7)
 
         def shrunk() -> tuple[Local, Array]:
             fresh = Local.at(unpenalized, here.x, here.working)

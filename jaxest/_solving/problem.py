@@ -287,7 +287,7 @@ def summed(fn: Callable, problem: Problem, *arguments: Array) -> PyTree:
     """A compiled pass whose results add up over the rows."""
     if problem.stream is None or is_traced(arguments[0]):
         return to_host(fn(problem, *arguments))
-    parts = (part for part, _ in _over_pieces(fn, problem, problem.stream, arguments))
+    parts = (part for part, _ in _over_pieces(fn, problem, problem.stream, arguments, once=True))
     return functools.reduce(functools.partial(jax.tree.map, np.add), parts)
 
 
@@ -296,17 +296,19 @@ def stacked(fn: Callable, problem: Problem, *arguments: Array) -> Array:
     if problem.stream is None or is_traced(arguments[0]):
         return to_host(fn(problem, *arguments))
     return np.concatenate(
-        [part[repeats:] for part, repeats in _over_pieces(fn, problem, problem.stream, arguments)]
+        [part[repeats:] for part, repeats in _over_pieces(fn, problem, problem.stream, arguments, once=False)]
     )
 
 
 def _over_pieces(
-    fn: Callable, problem: Problem, stream: Stream, arguments: tuple
+    fn: Callable, problem: Problem, stream: Stream, arguments: tuple, *, once: bool
 ) -> Iterator[tuple[PyTree, int]]:
+    """With `once`, only the first piece has the terms that belong to no row."""
+
     def results(problem: Problem) -> Iterator[tuple[PyTree, int]]:
         for columns, weights, repeats in stream.pieces(np.asarray(problem.weights)):
             yield fn(dataclasses.replace(problem, columns=columns, weights=weights), *arguments), repeats
-            problem = dataclasses.replace(problem, extra=None, spring=None)  # they count once
+            problem = dataclasses.replace(problem, extra=None, spring=None) if once else problem
 
     # One piece more than there are devices is under way at a time, which bounds the memory.
     started = results(problem)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxest._arrays import Array, cond, is_traced, namespace, norm, to_host, transformed
+from jaxest._arrays import Array, cond, is_traced, namespace, norm, stopped, to_host, transformed
 from jaxest._inference.covariances import Meat, Sandwich
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
@@ -55,8 +55,13 @@ class Optimum:
         parameters: Parameters,
         *own: Any,
     ) -> Self:
-        if (pivots := parameters.pivots).any():
-            is_singular = pivots & (abs(solution.x) < 1e-4 * norm(solution.root, axis=1))
+        if parameters.pivots.any():
+            errors = norm(solution.root, axis=1)
+            if not problem.is_likelihood:
+                errors *= (
+                    evaluate(*stopped((problem, solution.near, solution.root))).outer.diagonal().mean() ** 0.5
+                )
+            is_singular = parameters.is_singular(solution.x, errors)
             solution = solution._replace(at_bound=solution.at_bound | is_singular)
         on_bound = solution.at_bound
         if not parameters.is_box:

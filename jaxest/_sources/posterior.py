@@ -12,7 +12,7 @@ from jaxest._inference.laws import Law
 from jaxest._inputs.sampling import Sampling
 from jaxest._solving.diagnosis import Labels
 from jaxest._solving.problem import Problem
-from jaxest._solving.verdict import DIVERGED, NONFINITE
+from jaxest._solving.verdict import CONVERGED, DIVERGED, NONFINITE
 from jaxest._sources.optimum import Optimum
 
 
@@ -47,6 +47,9 @@ class Posterior(Optimum):
         return to_host(
             self.log_volume - self.solution.value + self.solution.x.shape[-1] / 2 * np.log(2 * np.pi)
         )
+
+    def has_evidence(self, sampling: Sampling) -> bool:
+        return self.status == CONVERGED and not self.no_evidence(sampling) and not self.barred.any()
 
     def no_evidence(self, sampling: Sampling) -> str | None:
         """Why there is none."""

@@ -407,3 +407,25 @@ def test_a_covariance_that_is_zero_has_profiles():
     low, high = fit.profile().conf_int()[2:5].T
     assert_allclose(low[[0, 2]], 0, atol=1e-12)
     assert low[1] < 0 < high.min()
+
+
+def test_nulls_and_refits_at_a_singular_covariance():
+    def fitted(data, init=SLOPES):
+        return jx.mixed(slopes, init, data, random={"g": (2,)}, response="y")
+
+    with pytest.raises(ValueError, match="bootstrap_test"):
+        fitted(growth_curves(0, (1, 1))).test(lambda p: p["S"][1, 1], "lr")
+    fit = fitted(growth_curves(19, (0, 0.5)))
+    held = fit.refit(fix={"b[1]": 0.7})
+    assert fit.on_bound.any() and held.on_bound.any()
+    ratio, score = (fit.test(lambda p: p["b"][1] - 0.7, method).statistic for method in ("lr", "score"))
+    assert_allclose(ratio, 2 * (fit.loglik - held.loglik), rtol=1e-6)
+    assert_allclose(score, ratio, rtol=0.1)
+
+
+def test_fits_with_different_nodes_have_no_ratio_and_an_option_is_not_z():
+    with pytest.raises(ValueError, match="differ in nodes="):
+        herds().test(cbpp(nodes=25).refit(fix={"log_sd": 0.0}))
+    assert herds().predict(lambda p, row, k=3: k * row["size"] * p["log_sd"]).params[0] == pytest.approx(
+        42 * herds().flat[4]
+    )

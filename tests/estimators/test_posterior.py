@@ -243,3 +243,19 @@ def test_jeffreys_prior_without_a_level_keeps_the_other_parameters():
         )
     assert caught.value.parameters == ["theta[2]"]
     assert_allclose(caught.value.fit.flat[:2], np.log([1.5 / 3.5, 3.5 / 0.5]), rtol=1e-6)
+
+
+def test_posteriors_with_different_priors_have_no_ratio():
+    def fitted(init):
+        prior = dict.fromkeys(init, dist.Normal(0, 100))
+        return jx.posterior(
+            lambda p, row: dist.Bernoulli(logits=p["a"] + p.get("b", 0) * row["x"]),
+            init,
+            D2,
+            response="y",
+            prior=prior,
+        )
+
+    for test in (fitted(LOGIT).test, fitted(LOGIT).bootstrap_test):
+        with pytest.raises(ValueError, match="different priors"):
+            test(fitted({"a": 0.0}))

@@ -142,3 +142,13 @@ def test_correlation_matrix():
 def test_bad_init(value, error, message):
     with pytest.raises(error, match=message):
         jx.mle(lambda p, y: unit_normal(jnp.sum(p["b"]), y), {"b": value}, D1)
+
+
+def test_a_small_matrix_fitted_by_a_loss_is_not_singular():
+    y = 1e-3 * np.random.default_rng(0).normal(size=(250, 2))
+    fit = jx.m_estimate(
+        lambda s, y: ((jnp.outer(y, y) - s) ** 2).sum(), jx.positive_definite(1e-6 * np.eye(2)), y
+    )
+    assert_allclose(
+        [fit.params, fit.se], [y.T @ y / 250, (y[:, None] * y[..., None]).std(0) / 250**0.5], rtol=1e-6
+    )

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -65,7 +66,9 @@ def test_a_lagged_series_and_a_latent_site_as_long_as_the_data():
         slope = numpyro.param("slope", 0.0, constraint=dist.constraints.interval(-1, 1))
         numpyro.sample("rest", dist.Normal(slope * y[:-1]), obs=y[1:])
 
-    assert_allclose(jx.mle(lagged, None, {"y": X}).flat, X[1:] @ X[:-1] / (X[:-1] @ X[:-1]))
+    fit = jx.mle(lagged, None, {"y": X})
+    for found, y in [(fit, X), (fit.refit({"y": X[:30]}), X[:30])]:
+        assert_allclose(found.flat, y[1:] @ y[:-1] / (y[:-1] @ y[:-1]))
 
     def schools(y):
         with numpyro.plate("schools", len(y)):
@@ -94,9 +97,14 @@ def test_refusals():
     def latent(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("state", dist.Bernoulli(0.5))), obs=y)
 
+    def mistaken(y):
+        numpyro.param("mean", 0.0)
+        raise ValueError("my own")
+
     for call, message in [
         (lambda: jx.mle(latent, None, FRAME), "use jx.mixture"),
         (lambda: jx.mle(regression, None, FRAME.rename(columns={"y": "Y"})), "observes no column"),
+        (lambda: jx.mle(mistaken, {}, FRAME), "my own"),
         (lambda: jx.mle(regression, {"sigma": 1.0}, FRAME), "not a latent site"),
         (lambda: jx.posterior(regression, None, FRAME, prior=lambda p: 0.0), "its own priors"),
     ]:
@@ -139,7 +147,7 @@ def test_sites_that_are_not_the_rows_fit_but_have_no_units(model, data):
     fit = jx.mle(model, None, data)
     assert_allclose([fit.flat, fit.cov.diagonal()], [[TIMES[ENDED].mean(), 20.5], [1 / 26, 1 / 14]])
     assert fit.nobs == 40 and "sandwich" not in str(fit)
-    for call in (fit.bootstrap, fit.cross_validate, lambda: fit.with_cov("HC0")):
+    for call in (fit.bootstrap, fit.cross_validate, lambda: fit.with_cov("HC0"), lambda: fit.refit(data)):
         with pytest.raises(ValueError, match="needs independent units"):
             call()
 
@@ -176,3 +184,23 @@ def test_a_subsample_and_a_misspelt_second_response_are_refused():
     for model, message in [(batched, "Drop subsample_size"), (pair, "lack 'yy'")]:
         with pytest.raises(ValueError, match=message):
             jx.posterior(model, None, FRAME)
+
+
+def test_traced_data_keep_whole_columns_and_bounds_that_follow_them(x64):
+    def centred(x, y):
+        sd = numpyro.sample("sd", dist.Uniform(0, 3 * y.max()))
+        numpyro.sample("y", dist.Normal(numpyro.param("slope", 0.0) * (x - x.mean()), sd), obs=y)
+
+    data = {"x": X, "y": 10 * FRAME.y.to_numpy()}
+    found = jax.jit(lambda data: jx.mle(centred, None, data).flat)(data)
+    assert_allclose(found[1], 10 * OLS.params.iloc[1])
+    assert_allclose(found, jx.mle(centred, None, data).flat)
+
+
+def test_a_masked_value_may_lie_outside_the_support():
+    def counts(y):
+        rate = numpyro.sample("rate", dist.HalfNormal())
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Poisson(rate).mask(y >= 0), obs=y)
+
+    assert_allclose(jx.mle(counts, None, {"y": [1, -1, 5]}).flat, 3)

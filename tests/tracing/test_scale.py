@@ -101,7 +101,9 @@ def test_rows_streamed_from_a_file_give_the_same_results(tmp_path, monkeypatch):
         fit = jx.mle(logit, np.zeros(3), {"x": x, "y": large_data()[1]}, **options)
         errors = [fit.with_cov(kind).se for kind in ("observed", "expected", "HC0")]
         held, slope = fit.refit(fix={"theta[2]": 0.0}), fit.profile(lambda beta: beta[1]).conf_int()[0]
+        ridge = jx.penalized(logit, np.zeros(3), {"x": x, "y": large_data()[1]}, l2=1.0, missing="drop")
         return fit, [
+            *1e3 * ridge.influence[-1],
             *fit.flat,
             fit.loglik,
             *np.ravel(errors),
