@@ -85,7 +85,8 @@ def _solve(l1: PyTree, l2: PyTree, cov: Any, job: Job, multiple: Array = 1.0) ->
     total, flat = to_host(problem.total_weight), solution.flat
     cost = -penalty(flat) + (0.0 if penalty.l1 is None else penalty.l1 @ abs(solution.x))
     free = ~(solution.at_bound | solution.at_kink)
-    edf = effective_df(penalty, total, solution.jacobian @ solution.root, free)
+    factor = solution.root if problem.chart is None else solution.jacobian @ solution.root
+    edf = effective_df(penalty, total, factor, free)
     return Penalized.of(
         problem,
         solution,

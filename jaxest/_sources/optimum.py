@@ -154,7 +154,8 @@ class Optimum:
     def _linearisation(self, is_trusted: bool) -> Linearisation:
         trusted = is_trusted | (self.status == CONVERGED)
         solution = self.solution
-        factor = namespace(solution.root, trusted).where(trusted, solution.jacobian @ self.root, np.nan)
+        factor = self.root if self.problem.chart is None else solution.jacobian @ self.root
+        factor = namespace(solution.root, trusted).where(trusted, factor, np.nan)
         return Linearisation(solution.flat, factor, Meat(None), None, solution.void, self.barred)
 
     def evidence(self, sampling: Sampling) -> ModelEvidence:
