@@ -115,7 +115,11 @@ def descend(problem: Problem, l1: Array, here: Local) -> tuple[Local, Array]:
         move = target - x
         gain = -here.gradient @ move - l1 @ (abs(target) - abs(x))
         is_convex, blur = xp.isfinite(gain), 1e-13 * abs(here.value)
-        is_near = gain < 1e-8 * unit + 1e-2 * blur * (last.gain < 10 * gain)
+        # This step is still taken, and leaves about the share that the last one left.
+        share = xp.where(
+            xp.isfinite(last.gain) & (last.fraction == 1), xp.clip(gain / last.gain, 1e-2, 1), 1.0
+        )
+        is_near = share * gain < 1e-8 * unit + 1e-2 * blur * (last.gain < 10 * gain)
 
         trial = xp.where(is_convex, xp.where(last.fraction == 1, target, x + last.fraction * move), x)
         change = here.working.placed(here.hessian @ own(trial - x), 0 * x)
