@@ -170,5 +170,7 @@ def lines(
     for position, style in zip(marks.values(), ("--", ":")):
         handles.append(ax.axvline(position, color="0.3", linewidth=1, linestyle=style))
     if handles:
-        _legend(ax, handles, [*labels, *marks])
+        _legend(ax, handles, [*labels, *marks], "upper left" if labels else "best")
+    if labels:  # there may be many
+        ax.get_legend().set_bbox_to_anchor((1, 1))
     return _finished(ax, x_label, y_label)

@@ -46,11 +46,11 @@ def solve_with_head_start(problem: Problem, start: Array, limits: Limits) -> Sol
     root = found.root * (total / float(problem.total_weight)) ** 0.5
     x, has_arrived = _quasi_newton(problem, found.x, root, limits)
     is_plain = has_arrived and not problem.may_have_kinks
-    confirmed = _confirmed(problem, x, root, found.steps, limits) if is_plain else None
+    confirmed = _confirmed(problem, x, root, limits) if is_plain else None
     return solve_with_retries(problem, start, x, limits) if confirmed is None else confirmed
 
 
-def _confirmed(problem: Problem, x: Array, root: Array, steps: Array, limits: Limits) -> Solution | None:
+def _confirmed(problem: Problem, x: Array, root: Array, limits: Limits) -> Solution | None:
     """The curvature is stable if it is much like the subsample's, which lies many standard errors away."""
     found = evaluate(problem, x, root)
     if not found.is_finite or abs(np.linalg.eigvalsh(found.hessian) - 1).max() > 0.5:
@@ -59,7 +59,7 @@ def _confirmed(problem: Problem, x: Array, root: Array, steps: Array, limits: Li
     # The verdict takes one more step, which squares the distance.
     if not here.is_within(100 * min(limits.tol, TOL)):
         return None
-    search = search_from(here, steps, np.int64(Stop.SETTLED))
+    search = search_from(here, np.int64(1), np.int64(Stop.SETTLED))
     solution = judge(problem, search, np.zeros(len(x), bool), limits)
     return solution if solution.status == CONVERGED and not solution.at_bound.any() else None
 

@@ -75,7 +75,9 @@ def test_normal_normal():
     assert_allclose([fit.params, fit.se], [mean, variance**0.5], rtol=1e-9)
     draws = fit.sample(progress=False)
     assert_moments(draws, mean, variance**0.5)
-    assert stats.kstest(draws.predictive()[:, 0], "norm", (mean, (variance + 4) ** 0.5)).statistic < 0.03
+    assert (
+        stats.kstest(draws.predictive()[:, 0], stats.norm(mean, (variance + 4) ** 0.5).cdf).statistic < 0.03
+    )
     assert_allclose(draws.predict(lambda m, y: y - m).params, np.array(D1) - draws.params)
 
 
