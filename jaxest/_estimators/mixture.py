@@ -53,7 +53,7 @@ def mixture(
 
     `joint` is log p(row, z), so it includes the state's log probability. EM climbs from the start, with each
     M step solved by Newton's method. When it begins to creep, Newton's method finishes on the marginal
-    likelihood, whose information gives the errors. The states keep the order that they have in `init`.
+    likelihood, whose information gives the errors. States that start near the data keep their order.
 
     A count of `starts` adds partitions of the rows to climb from. With `group=`, a whole group is in one
     state. The other options are those of `jx.mle`.

@@ -18,6 +18,7 @@ from jaxest._modelling.parts import read_parts
 from jaxest._results.penalized_fit import PenalizedFit
 from jaxest._solving.lasso import Penalty
 from jaxest._solving.newton import MAX_STEPS, TOL
+from jaxest._solving.verdict import flat_root
 from jaxest._sources.penalized import Penalized, check_covariance, effective_df
 from jaxest._tracing.scope import float64
 
@@ -85,8 +86,7 @@ def _solve(l1: PyTree, l2: PyTree, cov: Any, job: Job, multiple: Array = 1.0) ->
     total, flat = to_host(problem.total_weight), solution.flat
     cost = -penalty(flat) + (0.0 if penalty.l1 is None else penalty.l1 @ abs(solution.x))
     free = ~(solution.at_bound | solution.at_kink)
-    factor = solution.root if problem.chart is None else solution.jacobian @ solution.root
-    edf = effective_df(penalty, total, factor, free)
+    edf = effective_df(penalty, total, flat_root(problem, solution, solution.root), free)
     return Penalized.of(
         problem,
         solution,

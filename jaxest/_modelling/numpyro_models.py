@@ -98,13 +98,14 @@ def read_numpyro(
         _check(first, options)
         _refuse_absent_responses(call, table, first, whole, n)
         read = set(getattr(whole, "read", table.raw))
-        shifted = run(lambda: call(_complete_rows(table, call.named, 2)[0]), None, shift=0.3)
+        has_tracers = any(column.traced for column in table.columns)
+        other = _complete_rows(table, call.named, 2)[0] if has_tracers else whole
+        shifted = run(lambda: call(other), None, shift=0.3)
         point = {name: site["value"] for name, site in shifted.items() if is_parameter(site)}
         rows = Rows.of(call, table, n, first, whole, point)
-        may_check = options["per_row"] and not any(column.traced for column in table.columns)
+        may_check = options["per_row"] and not has_tracers
         per_row = rows is not None and may_check and rows.works_by_row(whole, point)
         response = rows.response(first, whole) if rows and per_row else None
-    kept = _kept_rows(table, n, read, options["missing"])
 
     def terms_of(names: Collection[str], params: PyTree) -> Array:
         sites = run(lambda: call(kept), params)
@@ -113,6 +114,7 @@ def read_numpyro(
     in_terms = list(rows.axes if rows else observed(first))
     others = [name for name in observed(first) if name not in in_terms]
     others += [name for name in point if with_prior and first[name]["type"] == "sample"]
+    kept = _kept_rows(table, n, read, options["missing"]) if others or not rows else None
     extra = (lambda params: terms_of(others, params).sum()) if others else None
     init, options = read_init(first, shifted, init), options | {"per_row": per_row, "response": response}
     if rows:

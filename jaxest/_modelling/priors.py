@@ -19,7 +19,7 @@ from jaxest._inputs.trees import flatten
 from jaxest._inputs.wording import quoted
 from jaxest._modelling.numpyro_sites import within
 from jaxest._modelling.setup import Setup
-from jaxest._modelling.terms import log_density
+from jaxest._modelling.terms import is_distribution, log_density
 from jaxest._solving.problem import Problem
 from jaxest._tracing.capture import capture
 from jaxest._tracing.fresh import trace
@@ -29,10 +29,10 @@ JEFFREYS = ("jeffreys", "jeffreys_observed")
 
 def read_prior(prior: Any, init: PyTree) -> tuple[Callable[[PyTree], Array], PyTree]:
     """The log density, and `init` with the supports of any distributions declared."""
-    if callable(prior) and not _is_distribution(prior):
+    if callable(prior) and not is_distribution(prior):
         return prior, init
-    given = dict(flatten(prior, _is_distribution)[1])
-    if not given or not all(map(_is_distribution, given.values())):
+    given = dict(flatten(prior, is_distribution)[1])
+    if not given or not all(map(is_distribution, given.values())):
         raise TypeError(
             'prior= takes a function of the parameters that returns their log density, "jeffreys", or a '
             "NumPyro distribution for each leaf of init."
@@ -68,10 +68,6 @@ def _log_density(distribution: Any, value: Array, leaf: Declared, path: str) -> 
         )
     terms = log_density(distribution, value)
     return terms.sum() if distribution.event_shape else jnp.where(leaf.fixed, 0.0, terms).sum()
-
-
-def _is_distribution(value: Any) -> bool:
-    return hasattr(value, "log_prob")
 
 
 def with_jeffreys(kind: str, setup: Setup) -> tuple[Problem, Sampling]:

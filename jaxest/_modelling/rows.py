@@ -15,8 +15,8 @@ from jaxest._inputs.layout import Layout, split
 from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.table import Table
 from jaxest._modelling.functions import read_output
-from jaxest._modelling.integration import mean_if_distribution
 from jaxest._modelling.model import Model, read_model
+from jaxest._modelling.terms import mean_if_distribution
 from jaxest._solving.problem import Columns
 from jaxest._tracing.capture import Captured
 

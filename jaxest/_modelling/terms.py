@@ -43,6 +43,14 @@ def _number(result: Any, wanted: str = "a number") -> Array:
     return jnp.asarray(result, float)
 
 
+def is_distribution(value: Any) -> bool:
+    return hasattr(value, "log_prob")
+
+
+def mean_if_distribution(result: Any) -> Any:
+    return result.mean if is_distribution(result) else result
+
+
 def loss(result: Any, given: Given) -> tuple[list[Array], None]:
     return [_number(result)], None
 
@@ -71,9 +79,9 @@ def moments(result: Any, given: Given) -> tuple[list[Array], None]:
 
 def mixture(result: Any, given: Given) -> tuple[list[Array], None]:
     """From each state's log density: the marginal one, and those."""
-    terms = [_number(term) for term in result] if isinstance(result, list) else result
-    if not isinstance(terms, list):
-        return [jax.nn.logsumexp(terms, 0), terms], None
+    if not isinstance(result, list):
+        return [jax.nn.logsumexp(result, 0), result], None
+    terms = [_number(term) for term in result]
     # State by state, since a CPU is slow to reduce a short last axis.
     top = jax.lax.stop_gradient(jnp.nan_to_num(functools.reduce(jnp.maximum, terms), neginf=0.0))
     return [top + jnp.log(sum(jnp.exp(term - top) for term in terms)), jnp.stack(terms)], None
@@ -81,7 +89,7 @@ def mixture(result: Any, given: Given) -> tuple[list[Array], None]:
 
 def likelihood(result: Any, given: Given) -> tuple[list[Array], Returned | None]:
     """The term, and for a distribution also its arrays."""
-    if not hasattr(result, "log_prob"):
+    if not is_distribution(result):
         return [_number(result, "a number or a distribution")], None
     leaves, structure = jax.tree.flatten(result)
     arrays = {

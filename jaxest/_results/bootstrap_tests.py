@@ -108,7 +108,7 @@ def _wild(tester: Tester, null: Null, df: Array, cluster: Any, key: Array, run: 
     if source.problem.extra is not None or isinstance(source, Posterior):
         raise ValueError(
             "The wild test perturbs the units' scores, so it cannot allow for a prior, a penalty or extra=. "
-            " Use .test()."
+            "Use .test()."
         )
     pinned, held, _ = tester.bounds(null)
     if not is_traced(pinned) and pinned.any():

@@ -50,9 +50,7 @@ def cross_validate(
         raise ValueError(
             "A held-out group's effects are unknown, so its loss is its marginal one. Drop loss=."
         )
-    sampling = resampled(origin.sampling, origin.inputs.table, cluster)
-    is_series = isinstance(origin.covariance, HAC) and not sampling.clusters
-    scheme = read_folds(Units.of(sampling), folds, key, is_series)
+    sampling, scheme = read_folds(origin, folds, cluster, key)
     replicator = origin.replicator(scheme)
     refits = run(
         replicator, range(scheme.count), "Cross-validation" * progress, [*key, *state.linear.flat[:32]]
@@ -101,12 +99,25 @@ def cross_validate(
     title = f"Held-out loss, {manner} of the {scheme.units.noun}"
     held, statistic = linearised(mean, derivatives(mean, sampling.weights), layout, sampling, title)
     covariance: Covariance = (
-        origin.covariance if is_series else ClusterSandwich("CR1") if sampling.clusters else Sandwich("HC1")
+        origin.covariance
+        if _is_series(origin, sampling)
+        else ClusterSandwich("CR1")
+        if sampling.clusters
+        else Sandwich("HC1")
     )
     return held.under(Origin(statistic, sampling, inputs, covariance))
 
 
-def read_folds(units: Units, folds: Any, key: Array, is_series: bool) -> Folds:
+def read_folds(origin: Origin, folds: Any, cluster: Any, key: Array) -> tuple[Sampling, Folds]:
+    sampling = resampled(origin.sampling, origin.inputs.table, cluster)
+    return sampling, _folds(Units.of(sampling), folds, key, _is_series(origin, sampling))
+
+
+def _is_series(origin: Origin, sampling: Sampling) -> bool:
+    return isinstance(origin.covariance, HAC) and not sampling.clusters
+
+
+def _folds(units: Units, folds: Any, key: Array, is_series: bool) -> Folds:
     if isinstance(folds, str) and folds == "loo":
         return Folds.of(units, key, units.count)
     if isinstance(folds, str) or np.ndim(folds):

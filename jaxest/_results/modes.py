@@ -18,7 +18,7 @@ from jaxest._inputs.table import Table
 from jaxest._inputs.trees import Structure, flatten
 from jaxest._inputs.wording import rows_phrase, suggestion
 from jaxest._modelling.effects import ByFactor, factor_labels, factor_title
-from jaxest._modelling.integration import mean_if_distribution
+from jaxest._modelling.terms import mean_if_distribution
 from jaxest._results.estimate import Estimate
 from jaxest._results.prediction import Prediction, predict, rows_to_predict
 from jaxest._results.state import State

@@ -8,15 +8,12 @@ import jax
 import numpy as np
 
 from jaxest._arrays import Array, to_host
-from jaxest._inference.hac import HAC
 from jaxest._inputs.wording import check_choice, check_count
 from jaxest._report import plots
 from jaxest._report.report import Report
 from jaxest._resampling.runs import Replicator, run
 from jaxest._resampling.seeds import read_seed
-from jaxest._resampling.units import Units
 from jaxest._results.cross_validation import read_folds
-from jaxest._results.resample import resampled
 from jaxest._results.result import Result
 from jaxest._solving.lasso import Local, descend
 from jaxest._solving.paths import Points, follow
@@ -92,13 +89,7 @@ class Path(Result):
         The options are those of `Fit.cross_validate`, and give the same folds.
         """
         (origin, source), key = self._fit._optimum(".cross_validate()"), read_seed(seed)
-        sampling, problem = (
-            resampled(origin.sampling, origin.inputs.table, cluster),
-            source.problem.resident_if_possible(),
-        )
-        scheme = read_folds(
-            Units.of(sampling), folds, key, isinstance(origin.covariance, HAC) and not sampling.clusters
-        )
+        scheme, problem = read_folds(origin, folds, cluster, key)[1], source.problem.resident_if_possible()
         start = np.where(np.isnan(self._points.x[0]), source.solution.x, self._points.x[0])
 
         def of_fold(i: int) -> Array:

@@ -153,6 +153,11 @@ def _runaway_heading(problem: Problem, search: Search) -> Array:
     return (here.frame.x - start.frame.x) * leads
 
 
+def flat_root(problem: Problem, solution: Solution, root: Array) -> Array:
+    """In the flat parameters. With no chart, a large product with the identity is spared."""
+    return root if problem.chart is None else solution.jacobian @ root
+
+
 def through_chart(problem: Problem, x: Array) -> tuple[Array, Array]:
     """The flat parameters, and their Jacobian."""
     return (x, np.eye(len(x))) if problem.chart is None else to_host(_through_chart(problem, x))

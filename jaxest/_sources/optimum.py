@@ -24,7 +24,7 @@ from jaxest._resampling.schemes import Scheme
 from jaxest._solving.diagnosis import Labels
 from jaxest._solving.newton import MAX_STEPS, Limits
 from jaxest._solving.problem import Problem, evaluate
-from jaxest._solving.verdict import CONVERGED, Solution
+from jaxest._solving.verdict import CONVERGED, Solution, flat_root
 from jaxest._sources.origin import Linearised, Origin
 from jaxest._tracing.devices import replicated
 
@@ -154,7 +154,7 @@ class Optimum:
     def _linearisation(self, is_trusted: bool) -> Linearisation:
         trusted = is_trusted | (self.status == CONVERGED)
         solution = self.solution
-        factor = self.root if self.problem.chart is None else solution.jacobian @ self.root
+        factor = flat_root(self.problem, solution, self.root)
         factor = namespace(solution.root, trusted).where(trusted, factor, np.nan)
         return Linearisation(solution.flat, factor, Meat(None), None, solution.void, self.barred)
 
