@@ -1,5 +1,9 @@
 """Estimates, standard errors and fast bootstraps from one log-likelihood, on JAX."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jaxest._estimators.bootstrap import bootstrap
 from jaxest._estimators.estimate import estimate
 from jaxest._estimators.gmm import gmm
@@ -40,6 +44,9 @@ from jaxest._results.study import Study
 from jaxest._results.test import Test
 from jaxest._solving.verdict import STATUSES
 
+if TYPE_CHECKING:
+    from jaxest import nn
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -74,6 +81,7 @@ __all__ = [
     "named",
     "natural_gradient",
     "nls",
+    "nn",
     "ordered",
     "penalized",
     "per",
@@ -85,3 +93,10 @@ __all__ = [
     "study",
     "table",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a sub-package on first use, so that a script pays only for those that it needs."""
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxest' has no attribute {name!r}")
+    return importlib.import_module(f"jaxest.{name}")

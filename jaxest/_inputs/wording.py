@@ -2,8 +2,11 @@
 
 import difflib
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from jaxest._arrays import is_traced
 
 
 def listing(items: Sequence[Any], most: int = 5) -> str:
@@ -53,3 +56,13 @@ def check_level(level: float) -> None:
 def check_flag(option: str, given: Any) -> None:
     if not isinstance(given, bool):
         raise TypeError(f"{option}= is True or False, not {given!r}.")
+
+
+def check_size(option: str, given: Any, *, may_be_zero: bool = True) -> None:
+    """For a finite number that is not negative. A traced one cannot be checked."""
+    if is_traced(given):
+        return
+    if isinstance(given, bool | str) or not hasattr(given, "__float__") or getattr(given, "ndim", 0):
+        raise TypeError(f"{option}= takes one number, not {given!r}.")
+    if not 0 <= given < math.inf or (given == 0 and not may_be_zero):
+        raise ValueError(f"{option}= must be {'0 or more' if may_be_zero else 'positive'}, not {given}.")

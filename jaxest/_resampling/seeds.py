@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest._arrays import Array, to_host
+from jaxest._arrays import Array, is_traced, to_host
 from jaxest._tracing.replicate import enclosing
 
 
@@ -14,6 +14,15 @@ def read_seed(seed: Any) -> Array:
     """A key's two words. Inside a replicate of a simulation, they are mixed with that replicate's own."""
     words = _words(seed)
     return words if (outer := enclosing()) is None else to_host(_mixed(outer.key, outer.number, words))
+
+
+def key_from(seed: Any) -> Array:
+    """A JAX key. Unlike the seed of a resampling, this one may be traced."""
+    if not is_traced(seed):
+        return jax.random.wrap_key_data(_words(seed), impl="threefry2x32")
+    if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return seed
+    return jax.random.wrap_key_data(seed) if seed.shape else jax.random.key(seed)
 
 
 def _words(seed: Any) -> Array:

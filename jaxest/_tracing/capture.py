@@ -130,20 +130,27 @@ def capture_each(closed: ClosedJaxpr, keep: Sequence[bool] | None = None) -> lis
     keep = [True] * len(jaxpr.invars) if keep is None else keep
     settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_setting(eqn, atom)]
     closure = (np.array(settings), *map(_snapshot, closed.consts))
-    key = _Key((fingerprint(jaxpr, settings=is_setting), tuple(keep)), (jaxpr, closure, keep))
+    key = _Key((fingerprint(jaxpr, settings=is_setting), tuple(keep)), (jaxpr, closure, keep, is_setting))
     return [Captured(program, closure) for program in _programs(key)]
 
 
-def capture_as_it_is(closed: ClosedJaxpr) -> Captured:
-    """With all its outputs and no repairs, so that it computes what the function does when called."""
-    jaxpr = closed.jaxpr
-    settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if _is_any_setting(eqn, atom)]
+def capture_as_it_is(closed: ClosedJaxpr, *, with_literals: bool = False) -> Captured:
+    """With all its outputs and no repairs, so that it computes what the function does when called.
+
+    With its literals left in, a program shows their values, and a changed one compiles again.
+    """
+    jaxpr, is_taken_out = closed.jaxpr, _is_no_setting if with_literals else _is_any_setting
+    settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_taken_out(eqn, atom)]
     closure = (np.array(settings), *(c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts))
-    key = _Key((fingerprint(jaxpr, settings=_is_any_setting), None), (jaxpr, closure, None))
+    key = _Key((fingerprint(jaxpr, settings=is_taken_out), None), (jaxpr, closure, None, is_taken_out))
     return Captured(_programs(key)[0], closure)
 
 
 _is_any_setting = functools.partial(is_setting, structural=frozenset())
+
+
+def _is_no_setting(eqn: JaxprEqn, atom: Any) -> bool:
+    return False
 
 
 def _snapshot(const: Any) -> Array:
@@ -161,10 +168,10 @@ class _Key:
 @functools.lru_cache(maxsize=256)
 def _programs(key: _Key) -> list[Program]:
     # The cache must not keep the first trace: it would pin the user's arrays in their float64 form.
-    (jaxpr, closure, keep), key.source = key.source, None
+    (jaxpr, closure, keep, is_taken_out), key.source = key.source, None
     is_raw = keep is None
     keep = [True] * len(jaxpr.invars) if is_raw else keep
-    is_taken_out, finish = (_is_any_setting, bind) if is_raw else (is_setting, repair)
+    finish = bind if is_raw else repair
     arguments = [var for var, kept in zip(jaxpr.invars, keep) if kept]
     unused = [var for var, kept in zip(jaxpr.invars, keep) if not kept]
 

@@ -15,18 +15,11 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxest._arrays import Array
 from jaxest._tracing.capture import Captured, Program
-from jaxest._tracing.jaxprs import aval, needed_for, run, variables
+from jaxest._tracing.jaxprs import aval, moved_by, needed_for, run, variables
+from jaxest._tracing.linearity import linear_ends
 from jaxest._tracing.modes import available_mode
 
 _MOST_TAPS = 8
-_LINEAR_IN_ALL = frozenset(
-    {
-        *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "select_n"),
-        *("reshape", "squeeze", "expand_dims", "broadcast_in_dim", "transpose", "rev", "pad"),
-        *("slice", "split", "unstack", "concatenate", "stack"),
-        *("gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"),
-    }
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,18 +99,14 @@ def _find_taps(program: Program) -> Taps:
     jaxpr = program.closed.jaxpr
     parameters, *row = jaxpr.invars[program.closure_size :]
     eqns = needed_for(jaxpr.eqns, jaxpr.outvars)
-    affine, curved, by_row = {parameters}, set[Var](), set(row)
-    cut: dict[Var, None] = {}
-    for eqn in eqns:
-        inputs = variables(eqn.invars)
-        if by_row.intersection(inputs):
-            by_row.update(eqn.outvars)
-        moving = [var for var in inputs if var in affine]
-        if curved.intersection(inputs) or (moving and not _is_linear(eqn, moving)):
-            curved.update(eqn.outvars)
-            cut.update(dict.fromkeys(moving))
-        elif moving:
-            affine.update(eqn.outvars)
+    affine, by_row, moving = {parameters: True}, set(row), moved_by(jaxpr, parameters)
+
+    def carry(eqn: JaxprEqn) -> list[bool] | None:
+        is_affine = all(var in affine for var in moving.intersection(variables(eqn.invars)))
+        return [True] * len(eqn.outvars) if is_affine else None
+
+    ends = linear_ends(eqns, affine, by_row, carry)
+    cut = {var: None for eqn in ends for var in variables(eqn.invars) if var in affine}
     cut.update((var, None) for var in variables(jaxpr.outvars) if var in affine)
 
     # Move the cut back wherever that does not widen it: y * eta and eta are one tap, not two.
@@ -127,17 +116,6 @@ def _find_taps(program: Program) -> Taps:
         if outputs and sum(map(_size, parents)) <= sum(map(_size, outputs)):
             cut = {var: None for var in cut if var not in outputs} | parents
     return Taps(tuple(cut), tuple(var not in by_row for var in cut for _ in range(_size(var))))
-
-
-def _is_linear(eqn: JaxprEqn, moving: list[Var]) -> bool:
-    name = eqn.primitive.name
-    if name in ("mul", "dot_general"):
-        return len(moving) == 1
-    if name == "div":
-        return len(moving) == 1 and moving[0] is eqn.invars[0]
-    if name == "convert_element_type":
-        return jnp.issubdtype(eqn.params["new_dtype"], jnp.floating)
-    return name in _LINEAR_IN_ALL
 
 
 def _size(var: Var) -> int:

@@ -1,0 +1,202 @@
+"""Each example's own gradients, for exact diagonals, corrected eigenvalues and predictive covariances."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxest._arrays import Array, PyTree, cond
+from jaxest.nn._blocks import Block, Layout
+from jaxest.nn._discovery import Site
+from jaxest.nn._factors import einsum, times, with_bias
+from jaxest.nn._network import Model, Network
+from jaxest.nn._parameters import plus
+from jaxest.nn._probes import probed
+
+_CHUNK_NUMBERS = 2**23
+
+Bases = Sequence[tuple[Array | None, Array | None] | None]
+"""For each block, the axes to use for its inputs and its outputs. None leaves the block out."""
+Gradient = Array | tuple[Array, Array]
+"""A stack of matrices, or the two vectors whose outer product each is."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """A batch, and the same network traced on one example where that can be done.
+
+    One example at a time is right only if the others do not affect it, as they do under batch norm in training,
+    and if no dropout mask depends on its place. Otherwise each needs a backward pass through the whole batch.
+    """
+
+    whole: Network
+    single: Network | None
+
+    @classmethod
+    def of(cls, model: Model, params: PyTree, whole: Network) -> "Examples":
+        count = whole.shapes.whitened.shape[0]
+        if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(whole.batch)):
+            return cls(whole, None)
+        try:
+            single = model.on(params, jax.tree.map(lambda leaf: leaf[:1], whole.batch), whole.keys[0])
+        except (TypeError, ValueError):  # the network is written for one size of batch
+            return cls(whole, None)
+        return cls(whole, single if single.shapes.whitened.shape == (1, whole.shapes.whitened.shape[1]) else None)
+
+    def run(self, fn: Callable[["Examples"], PyTree], leaves: Sequence[Array]) -> PyTree:
+        """`fn` of these examples, without the single one's network if that gives other answers."""
+        if self.single is None:
+            return fn(self)
+        return cond(_are_separate(self, leaves), lambda: fn(self), lambda: fn(Examples(self.whole, None)))
+
+    def one(self, i: Array) -> Network:
+        assert self.single is not None
+        batch, keys = jax.tree.map(lambda leaf: jnp.asarray(leaf)[i][None], (self.whole.batch, self.whole.keys))
+        return dataclasses.replace(self.single, batch=batch, keys=keys)
+
+    def outer_products(self, layout: Layout) -> dict[Block, Site]:
+        """The blocks whose gradient for one example is a g'."""
+        if self.single is None:
+            return {}
+        return {
+            block: sites[0]
+            for block, sites in zip(self.single.layout.blocks, self.single.layout.sites)
+            if block in layout.blocks and len(sites) == 1 and _has_one_position(sites[0])
+        }
+
+    def gradients(self, layout: Layout, leaves: Sequence[Array], bases: Bases) -> Callable[[Array], Callable]:
+        """From an example's number to a function from its cotangent to the blocks' gradients in their bases."""
+        outer = self.outer_products(layout)
+        summaries = {site: functools.partial(_vectors, block, site) for block, site in outer.items()}
+        whole = probed(self.whole, leaves, {}) if self.single is None else None
+        shape = self.whole.shapes.whitened
+
+        def of_example(i: Array) -> Callable[[Array], list[Gradient | None]]:
+            backward = whole or probed(self.one(i), leaves, summaries)
+
+            def of_cotangent(cotangent: Array) -> list[Gradient | None]:
+                found, gradient = backward(jnp.zeros(shape.shape, shape.dtype).at[i].set(cotangent) if whole else cotangent[None])
+                return [
+                    basis and _rotated(found[outer[block]] if block in outer else block.take(gradient), *basis)
+                    for block, basis in zip(layout.blocks, bases)
+                ]
+
+            return of_cotangent
+
+        return of_example
+
+    def chunk(self, layout: Layout, bases: Bases, cotangents: int = 1) -> int:
+        """How many examples to take at once."""
+        outer = self.outer_products(layout)
+        held = sum(block.weights.size for block, basis in zip(layout.blocks, bases) if basis and block not in outer)
+        numbers = cotangents * (held + (self.single or self.whole).footprint)
+        count = self.whole.shapes.whitened.shape[0]
+        return -(-count // -(-count // max(1, _CHUNK_NUMBERS // numbers)))
+
+
+def _has_one_position(site: Site) -> bool:
+    return site.use.kind in ("dense", "convolution") and site.use.outputs.sizes[1] == 1 and not site.is_recurrent
+
+
+def _vectors(block: Block, site: Site, a: Array, g: Array) -> tuple[Array, Array]:
+    return with_bias(block, site, a)[:, 0], g[:, 0]
+
+
+def _rotated(gradient: Gradient, left: Array | None, right: Array | None) -> Gradient:
+    if not isinstance(gradient, tuple):
+        return times(left, gradient, right)
+    return times(left, gradient[0][..., None], None)[..., 0], times(None, gradient[1][:, None], right)[:, 0]
+
+
+@jax.jit
+def _are_separate(examples: Examples, leaves: Sequence[Array]) -> Array:
+    """Whether the outputs agree. The parameters are moved a little, since a layer that starts at zero hides all."""
+    wobble = [jnp.sin(jnp.arange(leaf.size, dtype=leaf.dtype) * 2.4).reshape(leaf.shape) for leaf in leaves]
+    leaves = [jnp.where(leaf.any(), leaf, 0.1 * shift) for leaf, shift in zip(leaves, wobble)]
+    count = examples.whole.shapes.whitened.shape[0]
+    apart = jax.vmap(lambda i: examples.one(i)(leaves).outputs)(jnp.arange(count))
+    tolerance = max(float(jnp.finfo(dtype).eps) for dtype in examples.whole.parameters.dtypes) ** 0.5
+    agree = jnp.array(True)
+    for each, together in zip(jax.tree.leaves(apart), jax.tree.leaves(examples.whole(leaves).outputs)):
+        if each.size not in (together.size, count * together.size):
+            return jnp.array(False)
+        each, together = (jnp.nan_to_num(x.reshape(-1, together.size) * 1.0, posinf=0, neginf=0) for x in (each, together))
+        agree &= abs(each - together).max() <= tolerance * together.std() + 10 * tolerance**2 * abs(together).max()
+    return agree
+
+
+def diagonals_in(examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, samples: int | None) -> list[Array]:
+    """The diagonal of the batch's summed information in the bases: exact, or the mean of random passes."""
+    return examples.run(lambda examples: _summed_squares(examples, layout, leaves, bases, samples), leaves)
+
+
+def quadratic_forms(
+    examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, weights: Sequence[Array]
+) -> Array:
+    """J W J' for each example, where W is diagonal in the bases."""
+    return examples.run(lambda examples: _quadratic_forms(examples, layout, leaves, bases, weights), leaves)
+
+
+@functools.partial(jax.jit, static_argnames=["layout", "samples"])
+def _summed_squares(
+    examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, samples: int | None
+) -> list[Array | None]:
+    shape, key = examples.whole.shapes.whitened, jax.random.fold_in(examples.whole.keys[0], 2)
+    (count, directions), size = shape.shape, examples.chunk(layout, bases)
+    gradients, passes = examples.gradients(layout, leaves, bases), samples or directions
+
+    def of_example(i: Array) -> PyTree:
+        backward = gradients(jnp.minimum(i, count - 1))
+
+        def squares(j: Array) -> PyTree:
+            if samples is None:
+                cotangent = jax.nn.one_hot(j, directions, dtype=shape.dtype)
+            else:
+                cotangent = jax.random.rademacher(jax.random.fold_in(key, i * samples + j), (directions,), shape.dtype) / samples**0.5
+            return jax.tree.map(jnp.square, backward(cotangent * (i < count)))
+
+        return summed(squares, jnp.arange(passes))
+
+    def of_chunk(numbers: Array) -> list[Array | None]:
+        return [
+            einsum("nsi,nso->sio", *squares) / passes if isinstance(squares, tuple) else None if squares is None else squares.sum(0)
+            for squares in jax.vmap(of_example)(numbers)
+        ]
+
+    return summed(of_chunk, jnp.arange(-(-count // size) * size).reshape(-1, size))
+
+
+@functools.partial(jax.jit, static_argnames=["layout"])
+def _quadratic_forms(
+    examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, weights: Sequence[Array]
+) -> Array:
+    shape = examples.whole.shapes.whitened
+    (count, directions), gradients = shape.shape, examples.gradients(layout, leaves, bases)
+
+    def form(rows: Gradient, weight: Array) -> Array:
+        if not isinstance(rows, tuple):
+            return einsum("csio,dsio->cd", rows * weight, rows)
+        a, g = rows
+        return einsum("cso,dso->cd", g * einsum("si,sio->so", a[0] ** 2, weight), g)
+
+    def of_example(i: Array) -> Array:
+        return sum(map(form, jax.vmap(gradients(i))(jnp.eye(directions, dtype=shape.dtype)), weights))
+
+    size = examples.chunk(layout, bases, directions)
+    numbers = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1)
+    return lax.map(of_example, numbers, batch_size=size)[:count]
+
+
+def summed(fn: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:
+    """The sum of `fn` over the first axis, one item at a time."""
+    first = jax.tree.map(lambda leaf: leaf[0], items)
+    if len(jax.tree.leaves(items)[0]) == 1:
+        return fn(first)
+    fn = jax.jit(fn)  # so that it is traced once
+    zeros = jax.tree.map(jnp.zeros_like, fn.eval_shape(first))
+    return lax.scan(lambda total, item: (plus(total, fn(item)), None), zeros, items)[0]

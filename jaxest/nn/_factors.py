@@ -1,0 +1,145 @@
+"""Kronecker factors: A, the inputs' mean square, and G, the output gradients' for each example.
+
+Positions count as independent, which is exact for one position (Eschenhagen et al., 2023, call it "expand").
+A factor is a stack of matrices, or of their diagonals.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxest._arrays import Array
+from jaxest.nn._blocks import Block, Layout
+from jaxest.nn._discovery import Site
+from jaxest.nn._network import Network
+from jaxest.nn._parameters import plus
+from jaxest.nn._probes import probed
+
+# A GPU's default precision for float32 would leave a factor indefinite by 1e-3 of its size.
+einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+class Factors(NamedTuple):
+    """A layer's Fisher information is about `inputs` ⊗ `outputs`. A bias is the last input."""
+
+    inputs: Array
+    outputs: Array
+
+
+class Sums(NamedTuple):
+    """Over positions. They add up over the uses of a matrix, and over batches."""
+
+    inputs: Array
+    positions: Array
+    outputs: Array
+
+
+BlockSums = dict[bool, Sums]
+"""Keyed by whether the matrix is used transposed."""
+
+
+def summing(network: Network, leaves: Sequence[Array]) -> Callable[[Array], tuple[list[BlockSums], list[Array]]]:
+    """From a cotangent to the sums of each block, which are empty for a fallback, and the gradient."""
+    layout, is_masked = network.layout, network.batch.mask is not None
+    pairs = list(zip(layout.blocks, layout.sites))
+    backward = probed(
+        network, leaves, {site: functools.partial(_sums, block, site, is_masked) for block, sites in pairs for site in sites}
+    )
+
+    def sums(cotangent: Array) -> tuple[list[BlockSums], list[Array]]:
+        found, gradient = backward(cotangent)
+        totals: list[BlockSums] = [{} for _ in pairs]
+        for total, (block, sites) in zip(totals, pairs):
+            for site in sites:
+                key = site.matrices != block.weights
+                total[key] = plus(total[key], found[site]) if key in total else found[site]
+        return totals, gradient
+
+    return sums
+
+
+def from_squares(squares: Array) -> BlockSums:
+    """For a diagonal block, given the sum of its squared gradients."""
+    one = jnp.ones((len(squares), 1), squares.dtype)
+    return {False: Sums(one, one[:, 0], squares[:, 0])}
+
+
+def with_bias(block: Block, site: Site, a: Array) -> Array:
+    if block.bias is None or site.bias is None:
+        return a
+    return jnp.concatenate([a, jnp.full((*a.shape[:2], 1), site.bias[1] / site.view.gain, a.dtype)], 2)
+
+
+def _sums(block: Block, site: Site, is_masked: bool, a: Array | None, g: Array) -> Sums:
+    full_inputs, full_outputs = block.is_full if site.matrices == block.weights else block.is_full[::-1]
+    # Padding, which no counted target depends on, says nothing about the inputs.
+    counted = ((g != 0).any(2) if is_masked else jnp.ones(g.shape[:2], bool)).astype(g.dtype)
+    if a is None:
+        inputs = _square(counted[..., None], full_inputs)
+    elif site.use.kind == "embedding":
+        inputs = jnp.bincount(a.ravel(), counted.ravel(), length=site.matrices.shape[1])
+        inputs = (jnp.diag(inputs) if full_inputs else inputs)[None]
+    else:
+        a = with_bias(block, site, a)
+        inputs = _square(a * counted[..., None] if is_masked else a, full_inputs)
+    return Sums(inputs, counted.sum(1), _square(g, full_outputs))
+
+
+def _square(rows: Array, is_full: bool) -> Array:
+    if not is_full:
+        return (rows * rows).sum(1)
+    return einsum("pi,pj->ij", rows[0], rows[0])[None] if len(rows) == 1 else einsum("spi,spj->sij", rows, rows)
+
+
+def factors_of(sums: BlockSums, examples: Array) -> Factors:
+    """A matrix that is also used transposed has two products, and their partial traces make one."""
+    both = [
+        Factors(scaled(own.inputs, _inverse(own.positions)), own.outputs * _inverse(examples))[:: -1 if is_flipped else 1]
+        for is_flipped, own in sums.items()
+    ]
+    if len(both) == 1:
+        return Factors(*both[0])
+    inputs = sum(scaled(a, trace(g)) for a, g in both)
+    outputs = sum(scaled(g, trace(a)) for a, g in both)
+    return Factors(scaled(inputs, _inverse(trace(inputs))), outputs)
+
+
+def _inverse(value: Array) -> Array:
+    return jnp.where(value == 0, 0, 1 / value)
+
+
+def trace(factor: Array) -> Array:
+    return factor.sum(1) if factor.ndim == 2 else jnp.trace(factor, axis1=1, axis2=2)
+
+
+def scaled(factor: Array, by: Array) -> Array:
+    """Each of the stack by its own number."""
+    return factor * by.reshape(-1, *[1] * (factor.ndim - 1))
+
+
+def times(left: Array | None, matrices: Array, right: Array | None) -> Array:
+    """left' M right, for each of the stack. Either may be diagonal, or None for the identity."""
+    if left is not None:
+        matrices = left[..., None] * matrices if left.ndim == 2 else einsum("sij,sio->sjo", left, matrices)
+    if right is not None:
+        matrices = right[:, None] * matrices if right.ndim == 2 else einsum("sio,sop->sip", matrices, right)
+    return matrices
+
+
+def each_matrix(fn: Callable, *stacks: Array) -> Array:
+    """On a CPU they go one at a time, because LAPACK's batched calls can deadlock when they run side by side."""
+    if len(stacks[0]) == 1:
+        return jax.tree.map(lambda result: result[None], fn(*(stack[0] for stack in stacks)))
+    return jax.lax.platform_dependent(*stacks, cpu=lambda *stacks: jax.lax.map(lambda one: fn(*one), stacks), default=jax.vmap(fn))
+
+
+def signs(key: Array, like: Array) -> Array:
+    """A random cotangent whose mean square is the identity. It is less noisy than targets drawn from the model."""
+    return jax.random.rademacher(key, like.shape, like.dtype)
+
+
+def mean_eigenvalue(layout: Layout, factors: Sequence[Factors]) -> Array:
+    return sum((trace(a) * trace(g)).sum() for a, g in factors) / layout.parameters.size
