@@ -29,6 +29,8 @@ class Task:
         outputs = self.module.apply(params, inputs)
         if self.likelihood == "categorical":
             return optax.softmax_cross_entropy_with_integer_labels(outputs, targets).mean()
+        if self.likelihood == "bernoulli":
+            return optax.sigmoid_binary_cross_entropy(outputs, targets).sum(1).mean()
         return optax.l2_loss(outputs, targets).sum(1).mean()
 
 

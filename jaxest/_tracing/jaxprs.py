@@ -59,7 +59,11 @@ def body_of(eqn: JaxprEqn) -> ClosedJaxpr:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
-def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule) -> list[Array]:
+def widened(dtype: Any) -> Any:
+    return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, np.floating) else dtype
+
+
+def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule, retyped: Callable = widened) -> list[Array]:
     """Evaluates an equation with `rule` applied inside it. Calls are inlined; custom derivatives stay."""
     if eqn.primitive.name in CALLS and not is_sealed(eqn):
         return evaluate(body_of(eqn), inputs, rule)
@@ -69,7 +73,7 @@ def descend(eqn: JaxprEqn, inputs: list[Array], rule: Rule) -> list[Array]:
     def retrace(body: Any) -> Any:
         if isinstance(body, tuple):
             return tuple(map(retrace, body))
-        shapes = [jax.ShapeDtypeStruct(arg.shape, widened(arg.dtype)) for arg in body.in_avals]
+        shapes = [jax.ShapeDtypeStruct(arg.shape, retyped(arg.dtype)) for arg in body.in_avals]
         return jax.make_jaxpr(lambda *args: evaluate(body, args, rule))(*shapes)
 
     bodies = {"jaxpr", "body_jaxpr", "cond_jaxpr", "branches"} & eqn.params.keys()
@@ -84,10 +88,6 @@ def is_jaxs_own(traced: Any) -> bool:
 def is_sealed(eqn: JaxprEqn) -> bool:
     """Whether this is a call of jaxest's own, such as a fit inside a statistic, which needs no repair."""
     return eqn.primitive.name == "jit" and _PACKAGE in str(body_of(eqn).jaxpr.debug_info.func_src_info)
-
-
-def widened(dtype: Any) -> Any:
-    return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, np.floating) else dtype
 
 
 def walk(jaxpr: Any) -> Iterator[JaxprEqn]:

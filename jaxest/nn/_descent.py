@@ -4,27 +4,25 @@ The step is the best mix of the preconditioned gradient and the last step, under
 batch's exact Fisher information. The damping follows how well that model predicts the loss.
 """
 
+import dataclasses
 import functools
-import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_size
 from jaxest._resampling.seeds import key_from
+from jaxest.nn._averaging import divisors, narrowed
+from jaxest.nn._compiling import compiled
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Batch, Heads, Model, Network
-from jaxest.nn._parameters import Parameters, all_finite, inner, plus
+from jaxest.nn._parameters import all_finite, inner, plus
+from jaxest.nn._quadratic import Plane, Record, adapted, backed_off, gram_of
 from jaxest.nn._skipping import unless_finite
-from jaxest.nn._table import Layers
-
-E = lambda name, default: float(os.environ.get(name, default))
 
 
 class DescentState(NamedTuple):
@@ -33,13 +31,13 @@ class DescentState(NamedTuple):
     """Batches that were not finite."""
     damping: Array
     reduction_ratio: Array
-    """The last step's fall in the loss, over what the quadratic model predicted."""
+    """The last step's fall in its batch's loss, over what the quadratic model predicted."""
     step: list[Array]
-    divisors: Array
+    record: Record
+    averages: Array
     """Which of the ways to average the loss agree with the gradients so far."""
     key: Array
     memory: PyTree
-    layers: Layers
 
 
 class Point(NamedTuple):
@@ -48,9 +46,9 @@ class Point(NamedTuple):
     network: Network
     leaves: list[Array]
     examples: Array
-    product: Callable[[list[Array]], list[Array]]
-    """With the batch's Fisher information."""
+    push: Callable[[list[Array]], Array]
     pull: Callable[[Array], list[Array]]
+    """The Jacobian of the whitened outputs, and its transpose."""
     count: Array
     key: Array
 
@@ -59,7 +57,7 @@ class Preconditioner(Protocol):
     def init(self, network: Network) -> PyTree: ...
 
     def observe(self, memory: PyTree, point: Point) -> tuple[PyTree, Array]:
-        """The memory with this batch in it, and the mean eigenvalue of the Fisher information."""
+        """The memory with this batch in it, and a typical eigenvalue of the Fisher information."""
 
     def solve(self, memory: PyTree, point: Point, gradient: list[Array], damping: Array) -> tuple[PyTree, list[Array]]: ...
 
@@ -81,18 +79,18 @@ def optimiser(
 
     def init(params: PyTree) -> DescentState:
         network = model.on(params, example, key)
-        parameters, count = network.parameters, jnp.zeros((), jnp.int32)
+        parameters = network.parameters
         zeros = functools.partial(jnp.zeros, dtype=parameters.precision)
         return DescentState(
-            count=count,
-            skipped=count.copy(),
-            damping=zeros(()) + jnp.asarray(damping or 0, parameters.precision),
+            count=jnp.zeros((), jnp.int32),
+            skipped=jnp.zeros((), jnp.int32),
+            damping=jnp.array(0 if damping is None else damping, parameters.precision),
             reduction_ratio=zeros(()),
             step=list(map(zeros, parameters.shapes)),
-            divisors=jnp.ones(jax.eval_shape(_divisors, network.shapes).shape, bool),
-            key=jax.random.key_data(key).copy(),
+            record=Record(zeros(()), zeros(())),
+            averages=jnp.ones(jax.eval_shape(divisors, network.shapes.weights).shape, bool),
+            key=jnp.array(jax.random.key_data(key)),
             memory=preconditioner.init(network),
-            layers=Layers(network.layout),
         )
 
     def update(
@@ -105,98 +103,76 @@ def optimiser(
             )
         own = model if context is None else Model(apply, likelihood, context)
         network = own.on(params, Batch.of(*batch), key)
-        parameters, leaves = network.parameters, Parameters.of(params)[1]
-        gradient = parameters.read(grads, "grads")
-        step, state = _stepped(preconditioner, damping is None, network, leaves, gradient, state, l2)
-        return parameters.build(step), state
+        read = network.parameters.read
+        arguments = (network, read(params, "params"), read(grads, "grads"), state, l2)
+        step, state = _stepped(*arguments, preconditioner=preconditioner, is_adaptive=damping is None)
+        return network.parameters.build(step), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled
 def _stepped(
-    preconditioner: Preconditioner,
-    is_adaptive: bool,
     network: Network,
     leaves: list[Array],
     gradient: list[Array],
     state: DescentState,
     l2: Array,
+    *,
+    preconditioner: Preconditioner,
+    is_adaptive: bool,
 ) -> tuple[list[Array], DescentState]:
-    import dataclasses
-    precision, is_first = network.parameters.precision, state.count == 0
-    leaves, l2 = [leaf.astype(precision) for leaf in leaves], jnp.asarray(l2, precision)
+    """Inside, the loss is a mean over examples, so that the damping does not depend on the user's average."""
+    is_first, l2 = state.count == 0, jnp.asarray(l2, state.damping.dtype)
     keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.count), len(network.keys) + 1)
     network = dataclasses.replace(network, keys=keys[1:])
-    heads = network(leaves)
+    heads, push, pull = network.linearised(leaves)
     examples = heads.examples
-    _, push, pull = network.linearised(leaves, lambda heads: (heads.whitened, heads.losses.sum() / examples))
-    _, push_outputs, pull_outputs = network.linearised(leaves, lambda heads: heads.whitened)
-    point = Point(network, leaves, examples, lambda v: pull_outputs(push_outputs(v) / examples), pull_outputs, state.count, keys[0])
+    point = Point(network, leaves, examples, lambda v: push(v)[0], pull, state.count, keys[0])
 
-    memory, size = preconditioner.observe(state.memory, point)
-    damping = jnp.where(is_first & is_adaptive, E("D0", 1) * size, state.damping)
-    scales = _divisors(heads) / examples
-    scale = scales[state.divisors.argmax()]
-    memory, proposal = preconditioner.solve(memory, point, plus(gradient, leaves, l2), damping + scale * l2)
+    memory, typical = preconditioner.observe(state.memory, point)
+    damping = jnp.where(is_first & is_adaptive, typical, state.damping)
+    scales = divisors(heads.weights) / examples
+    total = damping + l2 * scales[state.averages.argmax()]
+    memory, proposal = preconditioner.solve(memory, point, plus(gradient, leaves, l2), total)
 
-    basis = [_normalised(proposal), _normalised(state.step)]
+    basis, (_, length) = zip(_direction(proposal), _direction(state.step))
     moves, own_slopes = zip(*map(push, basis))
-    slopes = jnp.array([inner(gradient, v) for v in basis])
-    divisors = _narrowed(state.divisors, scales * slopes[0] / own_slopes[0], is_first)
-    scale = scales[divisors.argmax()]
-    slopes, l2 = slopes * scale, l2 * scale
-    decay = l2 * jnp.array([inner(leaves, v) for v in basis])
-    gram = _gram(basis)
-    fisher = _gram(moves) / examples
-    curvature = fisher + (damping + l2) * gram
-    mix = _minimiser(curvature, slopes + decay)
+    own_slopes, slopes = jnp.array(own_slopes) / examples, jnp.array([inner(gradient, v) for v in basis])
+    averages = narrowed(state.averages, scales * slopes[0] / own_slopes[0], is_first)
+    scale = scales[averages.argmax()]
+    slopes += l2 * jnp.array([inner(leaves, v) for v in basis])
+    plane = Plane(scale * slopes, gram_of(*moves) / examples, gram_of(*basis)).damped(scale * l2)
 
-    def change(mix: Array) -> Array:
-        step = plus([mix[0] * v for v in basis[0]], basis[1], mix[1])
-        loss = (network(plus(leaves, step)).losses - heads.losses).sum() / examples
-        return loss + mix @ (slopes - jnp.array(own_slopes) + decay) + l2 * (mix @ gram @ mix) / 2
+    record = state.record.judging(plane, length)
+    mix = record.shortened(plane.damped(damping).minimiser(), plane, heads.weights.sum() / examples)
+    step = [mix[0] * first + mix[1] * second for first, second in zip(*basis)]
+    # Whatever else is in the user's gradient counts as linear.
+    rest = Plane(plane.slopes - own_slopes, scale * l2 * plane.gram, plane.gram).change(mix)
+    ratio = _reduction_ratio(heads, network(plus(leaves, step)), rest, plane.damped(damping).change(mix), network)
+    share = backed_off(ratio)
 
-    predicted = mix @ (slopes + decay) / 2
-    ratio = jnp.nan_to_num(change(mix) / predicted, nan=-1.0)
-    if E("BT", 1):
-        mix = mix * jnp.where(ratio > 0, 1, jnp.where(ratio > -1, 1 / (2 - ratio), 0))
-    if is_adaptive:
-        damping *= jnp.where(ratio > E("HI", 0.75), E("DOWN", 0.9), jnp.where(ratio < E("LO", 0.25), E("UP", 1 / 0.9), 1))
-    step = plus([mix[0] * v for v in basis[0]], basis[1], mix[1])
-    after = state._replace(count=state.count + 1, damping=damping, reduction_ratio=ratio, step=step, divisors=divisors, memory=memory)
-    is_finite = all_finite((size, heads.losses, mix, curvature, slopes))
-    return unless_finite(is_finite, step, after, state)
-
-
-def _gram(trees: Any) -> Array:
-    across = inner(*trees)
-    return jnp.array([[inner(trees[0], trees[0]), across], [across, inner(trees[1], trees[1])]])
+    after = state._replace(
+        count=state.count + 1,
+        damping=adapted(damping, ratio, typical, record.is_noisy) if is_adaptive else damping,
+        reduction_ratio=ratio,
+        step=[share * leaf for leaf in step],
+        record=record.promising(-plane.change(share * mix)),
+        averages=averages,
+        memory=memory,
+    )
+    return unless_finite(all_finite((typical, heads.losses, plane, mix, record)), after.step, after, state)
 
 
-def _normalised(leaves: list[Array]) -> list[Array]:
+def _direction(leaves: list[Array]) -> tuple[list[Array], Array]:
     length = jnp.sqrt(inner(leaves, leaves))
-    return [leaf * jnp.where(length == 0, 0, 1 / length) for leaf in leaves]
+    return [leaf * jnp.where(length == 0, 0, 1 / length) for leaf in leaves], length
 
 
-def _minimiser(curvature: Array, slopes: Array) -> Array:
-    """Of the model in two directions. The second is left out if it adds nothing to the first."""
-    (a, b), (_, c) = curvature
-    along = jnp.where(a > 0, b / a, 0)
-    rest = c - along * b
-    second = jnp.where(rest > 1e-3 * c, -(slopes[1] - along * slopes[0]) / rest, 0)
-    return jnp.array([jnp.where(a > 0, -slopes[0] / a, 0) - along * second, second])
-
-
-def _divisors(heads: Heads) -> Array:
-    """What a summed loss may have been divided by to make it a mean."""
-    weights = heads.weights
-    counts = [(weights.reshape(math.prod(weights.shape[:rank]), -1).max(1)) for rank in range(1, weights.ndim + 1)]
-    means = [*(count.sum() for count in counts), *(count.size for count in counts)]
-    return jnp.array([*means, 1, *(mean / 2 for mean in means)], weights.dtype)
-
-
-def _narrowed(divisors: Array, ratios: Array, is_first: Array) -> Array:
-    misfit = jnp.where(divisors, abs(jnp.log(ratios)), jnp.inf)
-    agree = (misfit <= misfit.min() + 0.01) & (misfit < 0.2)
-    return jnp.where(agree.any(), agree, divisors & (~is_first | (jnp.arange(len(divisors)) == 0)))
+def _reduction_ratio(before: Heads, after: Heads, rest: Array, predicted: Array, network: Network) -> Array:
+    """A change that is lost in the rounding of the loss neither raises the damping nor lowers it."""
+    actual = (after.losses - before.losses).sum() / before.examples + rest
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in network.parameters.dtypes)
+    rounding = 2 * eps * jnp.linalg.norm(before.losses.ravel()) / before.examples
+    ratio = jnp.where(abs(actual) - predicted <= rounding, 0.5, actual / predicted)
+    return jnp.clip(jnp.nan_to_num(ratio, nan=-100), -100, 100)

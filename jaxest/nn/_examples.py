@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxest._arrays import Array, PyTree, cond
 from jaxest.nn._blocks import Block, Layout
+from jaxest.nn._compiling import compiled
 from jaxest.nn._discovery import Site
 from jaxest.nn._factors import einsum, times, with_bias
 from jaxest.nn._network import Model, Network
@@ -132,19 +133,19 @@ def _are_separate(examples: Examples, leaves: Sequence[Array]) -> Array:
 
 def diagonals_in(examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, samples: int | None) -> list[Array]:
     """The diagonal of the batch's summed information in the bases: exact, or the mean of random passes."""
-    return examples.run(lambda examples: _summed_squares(examples, layout, leaves, bases, samples), leaves)
+    return examples.run(lambda examples: _summed_squares(examples, leaves, bases, layout=layout, samples=samples), leaves)
 
 
 def quadratic_forms(
     examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, weights: Sequence[Array]
 ) -> Array:
     """J W J' for each example, where W is diagonal in the bases."""
-    return examples.run(lambda examples: _quadratic_forms(examples, layout, leaves, bases, weights), leaves)
+    return examples.run(lambda examples: _quadratic_forms(examples, leaves, bases, weights, layout=layout), leaves)
 
 
-@functools.partial(jax.jit, static_argnames=["layout", "samples"])
+@compiled
 def _summed_squares(
-    examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, samples: int | None
+    examples: Examples, leaves: Sequence[Array], bases: Bases, *, layout: Layout, samples: int | None
 ) -> list[Array | None]:
     shape, key = examples.whole.shapes.whitened, jax.random.fold_in(examples.whole.keys[0], 2)
     (count, directions), size = shape.shape, examples.chunk(layout, bases)
@@ -171,9 +172,9 @@ def _summed_squares(
     return summed(of_chunk, jnp.arange(-(-count // size) * size).reshape(-1, size))
 
 
-@functools.partial(jax.jit, static_argnames=["layout"])
+@compiled
 def _quadratic_forms(
-    examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, weights: Sequence[Array]
+    examples: Examples, leaves: Sequence[Array], bases: Bases, weights: Sequence[Array], *, layout: Layout
 ) -> Array:
     shape = examples.whole.shapes.whitened
     (count, directions), gradients = shape.shape, examples.gradients(layout, leaves, bases)

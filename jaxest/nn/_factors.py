@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxest._arrays import Array
-from jaxest.nn._blocks import Block, Layout
+from jaxest.nn._blocks import Block
 from jaxest.nn._discovery import Site
 from jaxest.nn._network import Network
 from jaxest.nn._parameters import plus
@@ -112,7 +112,7 @@ def _inverse(value: Array) -> Array:
 
 
 def trace(factor: Array) -> Array:
-    return factor.sum(1) if factor.ndim == 2 else jnp.trace(factor, axis1=1, axis2=2)
+    return diagonal(factor).sum(1)
 
 
 def scaled(factor: Array, by: Array) -> Array:
@@ -141,5 +141,5 @@ def signs(key: Array, like: Array) -> Array:
     return jax.random.rademacher(key, like.shape, like.dtype)
 
 
-def mean_eigenvalue(layout: Layout, factors: Sequence[Factors]) -> Array:
-    return sum((trace(a) * trace(g)).sum() for a, g in factors) / layout.parameters.size
+def diagonal(factor: Array) -> Array:
+    return factor if factor.ndim == 2 else jnp.diagonal(factor, axis1=1, axis2=2)

@@ -1,6 +1,5 @@
 """Accumulates a network's Fisher information over batches."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from jaxest._inputs.wording import check_choice, check_count
 from jaxest._resampling.seeds import key_from
 from jaxest.nn._batches import batches_of, networks
 from jaxest.nn._blocks import Layout
+from jaxest.nn._compiling import compiled
 from jaxest.nn._examples import Bases, Examples, diagonals_in, summed
 from jaxest.nn._factors import BlockSums, factors_of, from_squares, signs, summing
 from jaxest.nn._likelihoods import DRAWS, Likelihood
@@ -163,15 +163,15 @@ def _all_factors(sums: list[BlockSums], count: Array) -> list:
 
 def _kronecker_sums(batch: Examples, layout: Layout, leaves: Sequence[Array], passes: int | None) -> list[BlockSums]:
     layout.require_like(batch.whole.layout)
-    sums = _layer_sums(batch.whole, leaves, passes)
+    sums = _layer_sums(batch.whole, leaves, passes=passes)
     if all(sums):
         return sums
     squares = diagonals_in(batch, layout, leaves, [None if own else (None, None) for own in sums], passes)
     return [own or from_squares(fallback) for own, fallback in zip(sums, squares)]
 
 
-@functools.partial(jax.jit, static_argnames="passes")
-def _layer_sums(network: Network, leaves: Sequence[Array], passes: int | None) -> list[BlockSums]:
+@compiled
+def _layer_sums(network: Network, leaves: Sequence[Array], *, passes: int | None) -> list[BlockSums]:
     backward, shape = summing(network, leaves), network.shapes.whitened
     key = jax.random.fold_in(network.keys[0], 1)
 

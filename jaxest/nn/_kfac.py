@@ -12,10 +12,13 @@ from jax import lax
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_count, check_size
 from jaxest.nn._blocks import Block, Layout
-from jaxest.nn._descent import E, Point, optimiser
-from jaxest.nn._factors import Factors, each_matrix, factors_of, from_squares, mean_eigenvalue, scaled, signs, summing, times, trace
+from jaxest.nn._descent import Point, optimiser
+from jaxest.nn._factors import Factors, each_matrix, factors_of, from_squares, diagonal, scaled, signs, summing, times, trace
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Network
+from jaxest.nn._quadratic import typical_of
+import os
+E=lambda n,d: float(os.environ.get(n,d))
 
 
 def kfac(
@@ -67,10 +70,10 @@ class _Kronecker:
             return optax.incremental_update([factors_of(own, point.examples) for own in sums], memory.factors, weight)
 
         factors = lax.cond(self._is_due(point), updated, lambda: memory.factors) if E("LAZY", 0) else updated()
-        return dataclasses.replace(memory, factors=factors), mean_eigenvalue(layout, factors)
+        return dataclasses.replace(memory, factors=factors), typical_of(((diagonal(a), diagonal(g)) for a, g in factors), layout.parameters.size)
 
     def solve(self, memory: Memory, point: Point, gradient: list[Array], damping: Array) -> tuple[Memory, list[Array]]:
-        inverses = lax.cond(self._is_due(point), lambda: [_inverses(f, damping * E("PM", 1)) for f in memory.factors], lambda: memory.inverses)
+        inverses = lax.cond(self._is_due(point), lambda: [_inverses(f, damping) for f in memory.factors], lambda: memory.inverses)
         pairs = zip(inverses, memory.layout.take(gradient))
         return dataclasses.replace(memory, inverses=inverses), memory.layout.put([times(a, matrices, g) for (a, g), matrices in pairs])
 

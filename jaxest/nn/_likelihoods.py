@@ -96,7 +96,8 @@ class Gaussian:
         return self.mean[..., None]
 
     def log_prob(self, targets: Array) -> Array:
-        return -((_shaped(targets, self.shape).astype(self.mean.dtype) - self.mean) ** 2 + jnp.log(2 * jnp.pi)) / 2
+        """Without its constant, in whose rounding a small loss would be lost."""
+        return -((_shaped(targets, self.shape).astype(self.mean.dtype) - self.mean) ** 2) / 2
 
     def moments(self) -> tuple[Array, Array]:
         return self.mean, jnp.ones_like(self.mean)

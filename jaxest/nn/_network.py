@@ -94,16 +94,18 @@ class Network:
     def __call__(self, leaves: Sequence[Array]) -> Heads:
         return self.structure.unflatten(evaluate(self.captured.program.closed, self.arguments(leaves)))
 
-    def linearised(self, leaves: Sequence[Array], read: Callable[[Heads], PyTree]) -> tuple[PyTree, Callable, Callable]:
-        """The value of `read`, and products with its Jacobian and with the transpose."""
-        value, transpose = jax.vjp(lambda leaves: read(self(leaves)), list(leaves))
+    def linearised(self, leaves: Sequence[Array]) -> tuple[Heads, Callable, Callable]:
+        """The heads; from a direction to the slopes of the whitened outputs and of the summed loss; and from a
+        cotangent of the whitened outputs to a gradient."""
 
-        def pull(cotangent: PyTree) -> list[Array]:
-            return transpose(cotangent)[0]
+        def moving(leaves: list[Array]) -> tuple[tuple[Array, Array], Heads]:
+            heads = self(leaves)
+            return (heads.whitened, heads.losses.sum()), heads
 
+        value, transpose, heads = jax.vjp(moving, list(leaves), has_aux=True)
         # Transposing twice also serves a network with a `custom_vjp`, which has no forward mode.
-        push = jax.vjp(pull, value)[1]
-        return value, lambda direction: push(list(direction))[0], pull
+        push = jax.vjp(lambda cotangents: transpose(cotangents)[0], value)[1]
+        return heads, lambda v: push(list(v))[0], lambda cotangent: transpose((cotangent, jnp.zeros_like(value[1])))[0]
 
 
 @dataclasses.dataclass(frozen=True)

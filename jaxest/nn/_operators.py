@@ -15,6 +15,7 @@ from jaxest._inputs.wording import check_size
 from jaxest._report.report import Report
 from jaxest._results.result import Result
 from jaxest.nn._blocks import Layout, as_one_block
+from jaxest.nn._compiling import compiled
 from jaxest.nn._examples import Examples, diagonals_in, summed
 from jaxest.nn._factors import Factors, each_matrix, times
 from jaxest.nn._network import Network
@@ -180,11 +181,11 @@ class FullFisher(Fisher):
     _batches: list[Examples]
     _leaves: list[Array]
 
-    @jax.jit
+    @compiled
     def _times(self, leaves: list[Array]) -> list[Array]:
         def product(network: Network) -> list[Array]:
-            _, push, pull = network.linearised(self._leaves, lambda heads: heads.whitened)
-            return pull(push(leaves) / self.examples)
+            _, push, pull = network.linearised(self._leaves)
+            return pull(push(leaves)[0] / self.examples)
 
         alike: dict[Any, list[Network]] = {}
         for batch in self._batches:
@@ -230,7 +231,7 @@ def _iterated(fisher: Fisher, leaves: list[Array], damping: Array) -> tuple[list
     return solution, jnp.sqrt(inner(left, left) / jnp.maximum(inner(leaves, leaves), jnp.finfo(damping.dtype).tiny))
 
 
-@jax.jit
+@compiled
 def _dense(fisher: Fisher) -> Array:
     parameters = fisher._layout.parameters
     flat, unravel = ravel_pytree([jnp.zeros(shape, parameters.precision) for shape in parameters.shapes])
