@@ -141,7 +141,8 @@ def capture_as_it_is(closed: ClosedJaxpr, *, with_literals: bool = False) -> Cap
     """
     jaxpr, is_taken_out = closed.jaxpr, _is_no_setting if with_literals else _is_any_setting
     settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_taken_out(eqn, atom)]
-    closure = (np.array(settings), *(c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts))
+    consts = (const if isinstance(const, jax.Array) else np.array(const) for const in closed.consts)
+    closure = (np.array(settings, jnp.result_type(float)), *consts)
     key = _Key((fingerprint(jaxpr, settings=is_taken_out), None), (jaxpr, closure, None, is_taken_out))
     return Captured(_programs(key)[0], closure)
 

@@ -60,7 +60,7 @@ def networks(model: Model, params: PyTree, batches: Iterable[Batch], key: Array,
         shapes, own_key = (structure, *((leaf.shape, leaf.dtype) for leaf in leaves)), jax.random.fold_in(key, number)
         if shapes not in traced:
             whole = model.on(params, batch, own_key)
-            is_needed = singly or not all(whole.layout.sites)
+            is_needed = singly or not all(whole.sites.values())
             traced[shapes] = Examples.of(model, params, whole) if is_needed else Examples(whole, None)
         first = traced[shapes]
         yield Examples(dataclasses.replace(first.whole, batch=batch, keys=keys_for(batch, own_key)), first.single)

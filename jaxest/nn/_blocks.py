@@ -52,8 +52,9 @@ class Layout:
     parameters: Parameters
     blocks: tuple[Block, ...]
     kinds: tuple[str, ...]
-    """How the network uses each block. A fallback's is the reason for it."""
-    sites: tuple[tuple[Site, ...], ...] = dataclasses.field(compare=False, repr=False)
+    """How the network uses each block."""
+    reasons: tuple[str, ...]
+    """Why a block has only a diagonal, where it does."""
 
     def take(self, leaves: Sequence[Array]) -> list[Array]:
         return [block.take(leaves) for block in self.blocks]
@@ -81,28 +82,28 @@ class Layout:
 def as_one_block(parameters: Parameters) -> Layout:
     flat = (Window.whole(i, [math.prod(shape)]) for i, shape in enumerate(parameters.shapes))
     block = Block(Window.whole(Joined(tuple(flat), 0), (1, 1, parameters.size)), (False, True))
-    return Layout(parameters, (block,), ("all",), ((),))
+    return Layout(parameters, (block,), ("all",), ("",))
 
 
 @functools.lru_cache(maxsize=256)
-def lay_out(program: Program, parameters: Parameters) -> Layout:
-    """For a program of (*closure, *leaves, *data) whose first output is the whitened outputs."""
+def lay_out(program: Program, parameters: Parameters) -> tuple[Layout, tuple[list[Site], ...]]:
+    """With each block's sites, for a program of (*closure, *leaves, *data) whose first output is the whitened outputs."""
     jaxpr, count = program.closed.jaxpr, len(parameters.shapes)
     arguments = jaxpr.invars[program.closure_size :]
     findings = discover(jaxpr, arguments[:count], arguments[count:], jaxpr.outvars[0])
     groups = _layers(findings, parameters)
 
-    found: list[tuple[Block, str, tuple[Site, ...]]] = []
+    found: list[tuple[Block, str, str, list[Site]]] = []
     biases = _claim_biases(groups)
     for weights, sites in groups.items():
         block = Block(weights, _fullness(weights, sites, parameters), biases.get(weights))
-        found.append((block, _kind(sites), tuple(sites)))
-    covered = {leaf for block, _, _ in found for leaf in block.leaves}
+        found.append((block, _kind(sites), "" if any(block.is_full) else "has too many entries for a full block", sites))
+    covered = {leaf for block, *_ in found for leaf in block.leaves}
     for leaf in sorted(set(range(count)) - covered):
         block = Block(Window.whole(leaf, (1, 1, math.prod(parameters.shapes[leaf]))), (False, False))
-        found.append((block, findings.reasons.get(leaf, "does not affect the outputs"), ()))
-    found.sort(key=lambda item: (item[0].leaves[0], item[0].weights.offset))
-    return Layout(parameters, *zip(*found))
+        found.append((block, "none", findings.reasons.get(leaf, "does not affect the outputs"), []))
+    blocks, kinds, reasons, all_sites = zip(*sorted(found, key=lambda item: (item[0].leaves[0], item[0].weights.offset)))
+    return Layout(parameters, blocks, kinds, reasons), all_sites
 
 
 def _layers(findings: Findings, parameters: Parameters) -> dict[Window, list[Site]]:

@@ -66,7 +66,7 @@ class Examples:
             return {}
         return {
             block: sites[0]
-            for block, sites in zip(self.single.layout.blocks, self.single.layout.sites)
+            for block, sites in self.single.sites.items()
             if block in layout.blocks and len(sites) == 1 and _has_one_position(sites[0])
         }
 

@@ -43,8 +43,7 @@ BlockSums = dict[bool, Sums]
 
 def summing(network: Network, leaves: Sequence[Array]) -> Callable[[Array], tuple[list[BlockSums], list[Array]]]:
     """From a cotangent to the sums of each block, which are empty for a fallback, and the gradient."""
-    layout, is_masked = network.layout, network.batch.mask is not None
-    pairs = list(zip(layout.blocks, layout.sites))
+    pairs, is_masked = network.sites.items(), network.batch.mask is not None
     backward = probed(
         network, leaves, {site: functools.partial(_sums, block, site, is_masked) for block, sites in pairs for site in sites}
     )

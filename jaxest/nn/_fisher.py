@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,12 @@ from jaxest.nn._parameters import all_finite, plus
 
 STRUCTURES = ("full", "diagonal", "kfac", "ekfac")
 _MOST_EXACT_PASSES = 256
+
+
+class Tally(NamedTuple):
+    examples: Array
+    targets: Array
+    loss: Array
 
 
 def fisher(
@@ -68,7 +74,7 @@ def fisher(
     whiten = None if targets is None else lambda heads: heads.losses.reshape(len(heads.losses), -1).sum(1)
     model, given = Model(apply, likelihood, context, whiten), batches_of(inputs, targets, mask, batch_size)
     batches = networks(model, params, given, key_from(seed), singly=structure != "kfac")
-    return accumulated(batches, params, structure, samples)
+    return accumulated(batches, params, structure, samples)[0]
 
 
 def check_options(structure: str, samples: int | str | None) -> None:
@@ -81,7 +87,7 @@ def check_options(structure: str, samples: int | str | None) -> None:
             raise ValueError('structure="full" is exact at no extra cost, so samples= does not apply.')
 
 
-def accumulated(batches: Iterator[Examples], params: PyTree, structure: str, samples: int | str | None) -> Fisher:
+def accumulated(batches: Iterator[Examples], params: PyTree, structure: str, samples: int | str | None) -> tuple[Fisher, Tally]:
     first = next(batches)
     layout, directions = first.whole.layout, first.whole.shapes.whitened.shape[1]
     leaves = layout.parameters.read(params, "params")
@@ -92,19 +98,20 @@ def accumulated(batches: Iterator[Examples], params: PyTree, structure: str, sam
     every: Iterable[Examples] = itertools.chain([first], batches)
     every = list(every) if structure in ("full", "ekfac") else every
     if structure == "full":
-        return FullFisher(_total(every, leaves, lambda _: ())[1], *described, list(every), leaves)
+        tally = _total(every, leaves, lambda _: ())[1]
+        return FullFisher(tally.examples, *described, list(every), leaves), tally
 
     bases: Bases = [(None, None)] * len(layout.blocks)
     factors = None
     if structure != "diagonal":
-        sums, count = _total(every, leaves, lambda batch: _kronecker_sums(batch, layout, leaves, passes))
-        factors = _all_factors(sums, count)
+        sums, tally = _total(every, leaves, lambda batch: _kronecker_sums(batch, layout, leaves, passes))
+        factors = _all_factors(sums, tally.examples)
         eigens = list(map(eigen_of, factors))
         bases = [eigen[:2] for eigen in eigens]
     if structure != "kfac":
-        squares, count = _total(every, leaves, lambda batch: diagonals_in(batch, layout, leaves, bases, passes))
-        eigens = [Eigen(*basis, values) for basis, values in zip(bases, _divided(squares, count))]
-    return BlockFisher(count, *described, eigens, factors)
+        squares, tally = _total(every, leaves, lambda batch: diagonals_in(batch, layout, leaves, bases, passes))
+        eigens = [Eigen(*basis, values) for basis, values in zip(bases, _divided(squares, tally.examples))]
+    return BlockFisher(tally.examples, *described, eigens, factors), tally
 
 
 def _method(network: Network, passes: int | None) -> str:
@@ -114,22 +121,22 @@ def _method(network: Network, passes: int | None) -> str:
     return method + f", for {DRAWS} draws of each target" * network.is_estimated
 
 
-def _total(batches: Iterable[Examples], leaves: Sequence[Array], fn: Callable[[Examples], PyTree]) -> tuple[PyTree, Array]:
-    """The sum of `fn` over the batches, and the number of examples."""
+def _total(batches: Iterable[Examples], leaves: Sequence[Array], fn: Callable[[Examples], PyTree]) -> tuple[PyTree, Tally]:
+    """The sum of `fn` over the batches, and of their tallies."""
     total = None
     for number, batch in enumerate(batches):
-        count, are_finite, are_valid = _inspected(batch.whole, leaves)
-        if not is_traced(count):
+        tally, are_finite, are_valid = _inspected(batch.whole, leaves)
+        if not is_traced(tally):
             _require(are_finite, "outputs", number, "Check the inputs and the parameters, and that a mask is not negative.")
             _require(are_valid, "log-likelihood", number, "A target may be NaN, or no class or value of the distribution; mask= leaves it out.")
-        total, is_finite = _added(total, (fn(batch), count))
+        total, is_finite = _added(total, (fn(batch), tally))
         if not is_traced(is_finite) and not is_finite:
             raise ValueError(
                 f"The outputs' derivatives are not finite in batch {number} (counting from 0). Look for a square root "
                 "or a norm at 0, or for a NaN in an input that is masked."
             )
     assert total is not None
-    if not is_traced(total[1]) and not total[1]:
+    if not is_traced(total[1]) and not total[1].examples:
         raise ValueError("The mask leaves no target. It is 1 or True for those that count.")
     return total
 
@@ -140,10 +147,10 @@ def _require(are_finite: Array, what: str, number: int, remedy: str) -> None:
 
 
 @jax.jit
-def _inspected(network: Network, leaves: Sequence[Array]) -> tuple[Array, Array, Array]:
+def _inspected(network: Network, leaves: Sequence[Array]) -> tuple[Tally, Array, Array]:
     heads = network(leaves)
     is_finite = jnp.isfinite(heads.whitened).all(1) | network.is_empirical
-    return heads.examples, is_finite, jnp.isfinite(heads.losses).reshape(len(heads.losses), -1).all(1)
+    return Tally(heads.examples, heads.weights.sum(), heads.losses.sum()), is_finite, jnp.isfinite(heads.losses).reshape(len(heads.losses), -1).all(1)
 
 
 @jax.jit

@@ -10,15 +10,20 @@ import optax
 from jax import lax
 
 from jaxest._arrays import Array, PyTree
-from jaxest._inputs.wording import check_count, check_size
-from jaxest.nn._blocks import Block, Layout
+from jaxest._inputs.wording import check_count
+from jaxest.nn._blocks import Block
 from jaxest.nn._descent import Point, optimiser
-from jaxest.nn._factors import Factors, each_matrix, factors_of, from_squares, diagonal, scaled, signs, summing, times, trace
+from jaxest.nn._factors import (
+    Factors, diagonal, each_matrix, factors_of, from_squares, scaled, signs, summing, times, trace,
+)
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Network
 from jaxest.nn._quadratic import typical_of
-import os
-E=lambda n,d: float(os.environ.get(n,d))
+
+_WARM_UP = 10
+"""The first steps, at each of which the factors and their inverses are refreshed."""
+_KEPT = 0.95
+"""The share of the running factors that lasts one step."""
 
 
 def kfac(
@@ -32,16 +37,38 @@ def kfac(
     refresh_every: int = 5,
     seed: Any = 0,
 ) -> optax.GradientTransformationExtraArgs:
+    """K-FAC (Martens and Grosse, 2015), as an Optax optimiser that needs no learning rate.
+
+    Step it with `opt.update(grads, state, params, batch=(inputs, targets))`, where `grads` are those of the
+    batch's mean negative log-likelihood. A third item of `batch` masks targets, and `context=` replaces the one
+    given here. A batch that is not finite gives no step, and adds one to `state.skipped`.
+
+    Args:
+        example_inputs: A batch of any size, from which the layers are found.
+        likelihood: As for `fisher`.
+        l2: Adds l2 |params|² / 2 to the loss. Leave it out of `grads`.
+        damping: A fixed damping of the Fisher information per example. By default it adapts.
+        context: A third argument for `apply`, such as a dropout key.
+        refresh_every: The steps between updates of the factors and their inverses.
+
+    >>> import jax, jax.numpy as jnp, jaxest as jx, optax
+    >>> x, y = jnp.array([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]]), jnp.array([1.0, 3.0, 5.0])
+    >>> opt, w = jx.nn.kfac(lambda w, x: x @ w, x, likelihood="gaussian"), jnp.zeros(2)
+    >>> state = opt.init(w)
+    >>> for _ in range(15):
+    ...     grads = jax.grad(lambda w: optax.l2_loss(x @ w, y).mean())(w)
+    ...     step, state = opt.update(grads, state, w, batch=(x, y))
+    ...     w = optax.apply_updates(w, step)
+    >>> w.round(3).tolist()
+    [1.0, 2.0]
+    """
     check_count("refresh_every", refresh_every)
     return optimiser(_Kronecker(refresh_every), apply, example_inputs, likelihood, l2, damping, context, seed)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Memory:
+class Memory(NamedTuple):
     factors: list[Factors]
     inverses: list[Factors]
-    layout: Layout = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,51 +78,63 @@ class _Kronecker:
     def init(self, network: Network) -> Memory:
         def blank(block: Block) -> Factors:
             count, *sides = block.shape
-            return Factors(*(jnp.zeros((count, n, n)[: 2 + is_full], network.parameters.precision) for n, is_full in zip(sides, block.is_full)))
+            shapes = ((count, n, n) if is_full else (count, n) for n, is_full in zip(sides, block.is_full))
+            return Factors(*(jnp.zeros(shape, network.parameters.precision) for shape in shapes))
 
-        layout = network.layout
-        return Memory(list(map(blank, layout.blocks)), list(map(blank, layout.blocks)), layout)
+        return Memory(*(list(map(blank, network.layout.blocks)) for _ in Memory._fields))
 
     def _is_due(self, point: Point) -> Array:
-        return (point.count % self.refresh_every == 0) | (point.count < 2 * self.refresh_every)
+        return (point.count % self.refresh_every == 0) | (point.count < _WARM_UP)
 
     def observe(self, memory: Memory, point: Point) -> tuple[Memory, Array]:
-        layout = memory.layout
-        layout.require_like(point.network.layout)
+        network, layout = point.network, point.network.layout
+        if jax.tree.map(jnp.shape, memory) != jax.tree.map(jnp.shape, self.init(network)):
+            raise ValueError(
+                "This batch gives the network other layers than example_inputs did. Give both the same kind of "
+                "inputs and context; jx.nn.layers shows what each finds."
+            )
 
         def updated() -> list[Factors]:
-            sums, gradient = summing(point.network, point.leaves)(signs(point.key, point.network.shapes.whitened))
+            sums, gradient = summing(network, point.leaves)(signs(point.key, network.shapes.whitened))
+            # The examples' signs are independent, so their sum's square is right on average.
             sums = [own or from_squares(block.take(gradient) ** 2) for own, block in zip(sums, layout.blocks)]
-            weight = jnp.maximum(1 / (point.count + 1), E("W", 0.05)).astype(point.examples.dtype)
-            return optax.incremental_update([factors_of(own, point.examples) for own in sums], memory.factors, weight)
+            weight = jnp.where(point.count < _WARM_UP, 1 / (point.count + 1), 1 - _KEPT**self.refresh_every)
+            fresh = [factors_of(own, point.examples) for own in sums]
+            return optax.incremental_update(fresh, memory.factors, weight.astype(point.examples.dtype))
 
-        factors = lax.cond(self._is_due(point), updated, lambda: memory.factors) if E("LAZY", 0) else updated()
-        return dataclasses.replace(memory, factors=factors), typical_of(((diagonal(a), diagonal(g)) for a, g in factors), layout.parameters.size)
+        factors = lax.cond(self._is_due(point), updated, lambda: memory.factors)
+        typical = typical_of(((diagonal(a), diagonal(g)) for a, g in factors), layout.parameters.size)
+        return memory._replace(factors=factors), typical
 
     def solve(self, memory: Memory, point: Point, gradient: list[Array], damping: Array) -> tuple[Memory, list[Array]]:
-        inverses = lax.cond(self._is_due(point), lambda: [_inverses(f, damping) for f in memory.factors], lambda: memory.inverses)
-        pairs = zip(inverses, memory.layout.take(gradient))
-        return dataclasses.replace(memory, inverses=inverses), memory.layout.put([times(a, matrices, g) for (a, g), matrices in pairs])
+        def refreshed() -> list[Factors]:
+            return [_inverses(factors, damping) for factors in memory.factors]
+
+        inverses, layout = lax.cond(self._is_due(point), refreshed, lambda: memory.inverses), point.network.layout
+        solved = [times(a, matrices, g) for (a, g), matrices in zip(inverses, layout.take(gradient))]
+        return memory._replace(inverses=inverses), layout.put(solved)
 
 
 def _inverses(factors: Factors, damping: Array) -> Factors:
-    """The damping is split between the factors in proportion to their mean eigenvalues."""
+    """The damping is split between the factors in proportion to their mean eigenvalues (section 6.3)."""
     a, g = factors
     if a.shape[1] == 1:
         return Factors(jnp.ones_like(a), _damped_inverse(scaled(g, trace(a)), damping))
     means = [trace(factor) / factor.shape[1] for factor in factors]
     size = jnp.sqrt(means[0]) * jnp.sqrt(means[1])
-    return Factors(*(_damped_inverse(scaled(factor, jnp.where(size > 0, size / mean, 0)), jnp.sqrt(damping)) for factor, mean in zip(factors, means)))
+    levelled = (scaled(factor, jnp.where(size > 0, size / mean, 0)) for factor, mean in zip(factors, means))
+    return Factors(*(_damped_inverse(factor, jnp.sqrt(damping)) for factor in levelled))
 
 
 def _damped_inverse(factor: Array, damping: Array) -> Array:
-    def inverse(matrix: Array) -> Array:
-        diagonal = matrix if matrix.ndim == 1 else matrix.diagonal()
-        floor = jnp.finfo(matrix.dtype).eps * (8 * len(matrix) * diagonal + diagonal.mean())
-        added = jnp.maximum(damping, floor)
-        added = jnp.where(added > 0, added, 1)
-        if matrix.ndim == 1:
-            return 1 / (matrix + added)
-        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix + jnp.diag(added)), jnp.eye(len(matrix), dtype=matrix.dtype))
-
-    return jax.vmap(inverse)(factor) if factor.ndim == 2 else each_matrix(inverse, factor)
+    own, size, eps = diagonal(factor), factor.shape[1], jnp.finfo(factor.dtype).eps
+    # At least the rounding error, which could otherwise leave a factor indefinite.
+    added = jnp.maximum(damping, eps * (8 * size * own + own.mean(1, keepdims=True)))
+    added = jnp.where(added > 0, added, 1)
+    if factor.ndim == 2:
+        return 1 / (factor + added)
+    identity = jnp.eye(size, dtype=factor.dtype)
+    return each_matrix(
+        lambda matrix: jax.scipy.linalg.cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), identity),
+        factor + added[..., None] * identity,
+    )

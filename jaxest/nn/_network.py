@@ -13,7 +13,8 @@ import numpy as np
 from jaxest._arrays import Array, PyTree
 from jaxest._tracing.capture import Captured, capture_as_it_is
 from jaxest._tracing.jaxprs import aval, evaluate
-from jaxest.nn._blocks import Layout, lay_out
+from jaxest.nn._blocks import Block, Layout, lay_out
+from jaxest.nn._discovery import Site
 from jaxest.nn._likelihoods import Distribution, Law, Likelihood, check_likelihood, law_of
 from jaxest.nn._parameters import Parameters
 
@@ -80,7 +81,12 @@ class Network:
 
     @property
     def layout(self) -> Layout:
-        return lay_out(self.captured.program, self.parameters)
+        return lay_out(self.captured.program, self.parameters)[0]
+
+    @property
+    def sites(self) -> dict[Block, list[Site]]:
+        """Where the trace uses each block. A fallback has none."""
+        return dict(zip(self.layout.blocks, lay_out(self.captured.program, self.parameters)[1]))
 
     @property
     def footprint(self) -> int:

@@ -132,6 +132,11 @@ class Fisher(Result):
         return Report("Fisher information per example", facts, table.labels, {"shape": table.columns["shape"]})
 
 
+def check_fisher(given: Any) -> None:
+    if not isinstance(given, Fisher):
+        raise TypeError(f"This needs the result of jx.nn.fisher, not a {type(given).__name__}.")
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class BlockFisher(Fisher):

@@ -9,7 +9,7 @@ from jaxest._arrays import Array, PyTree
 from jaxest.nn._parameters import inner
 
 _MEMORY = 0.9
-_NOISE_FLOOR = 0.01
+_NOISE_FLOOR = 0.003
 """The least damping while the batches' noise drives the steps, in typical eigenvalues."""
 _MOST_CHANGE = 0.1
 """How far such a step may move the predictions, in nats for each target."""

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Layers(Result):
     """How K-FAC treats each parameter of a network. See `layers`."""
@@ -30,12 +29,8 @@ class Layers(Result):
     def fallbacks(self) -> dict[str, str]:
         """The parameters that get only a diagonal, each with the reason."""
         layout = self._layout
-        return {
-            layout.parameters.names[leaf]: kind if not sites else f"is a {kind} with too many entries for a full block"
-            for block, kind, sites in zip(layout.blocks, layout.kinds, layout.sites)
-            for leaf in block.leaves
-            if not any(block.is_full)
-        }
+        names = layout.parameters.names
+        return {names[leaf]: why for block, why in zip(layout.blocks, layout.reasons) if why for leaf in block.leaves}
 
     def summary(self) -> "pd.DataFrame":
         """A row for each parameter, with its `shape`, its `layer` and its `curvature`."""
@@ -47,9 +42,9 @@ class Layers(Result):
         layout = self._layout
         layers: list[list[str]] = [[] for _ in layout.parameters.names]
         curvatures: list[list[str]] = [[] for _ in layout.parameters.names]
-        for block, kind, sites, name in zip(layout.blocks, layout.kinds, layout.sites, layout.names):
+        for block, kind, name in zip(layout.blocks, layout.kinds, layout.names):
             for leaf in block.leaves:
-                layers[leaf].append("none" if not sites else kind if leaf in block.weights.leaves else "bias")
+                layers[leaf].append(kind if leaf in block.weights.leaves else "bias")
                 curvatures[leaf].append(_curvature(block) if leaf == block.leaves[0] else f"with {name}")
         return {
             "shape": [" x ".join(map(str, shape)) or "scalar" for shape in layout.parameters.shapes],
