@@ -7,7 +7,19 @@ from importlib.metadata import version
 
 import jax
 
-from bench import bootstrap, fitting, inference, lasso, mixed, mixture, moments, nist, scale, simulation
+from bench import (
+    bootstrap,
+    fitting,
+    inference,
+    lasso,
+    mixed,
+    mixture,
+    moments,
+    networks,
+    nist,
+    scale,
+    simulation,
+)
 
 SECTIONS = {
     "bootstrap": bootstrap.run,
@@ -24,6 +36,8 @@ SECTIONS = {
     "mixed": mixed.run,
     "mixture": mixture.run,
     "lasso": lasso.run,
+    "training": networks.run_training,
+    "diagonal": networks.run_diagonals,
     "nist": nist.run,
 }
 

@@ -56,7 +56,7 @@ def _shortfall(data, path, lowest, solver, tolerance):
     found = []
     for strength in path.strengths:
         with warnings.catch_warnings(action="ignore"):  # the gap says whether it converged
-            peer.set_params(C=1 / (len(data["y"]) * strength)).fit(data["x"], data["y"])
+            peer.set_params(alpha=len(data["y"]) * strength).fit(data["x"], data["y"])
         found.append(np.append(peer.intercept_, peer.coef_))
     return (_objectives(data, path.strengths, np.array(found)) - lowest).max()
 

@@ -4,17 +4,16 @@ Eager calls then compile nothing but the passes over the data.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy array, a JAX array or a tracer."""
-PyTree: TypeAlias = Any
-State = TypeVar("State")
+type PyTree = Any
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -46,7 +45,9 @@ def stopped(tree: PyTree) -> PyTree:
     return jax.lax.stop_gradient(jax.device_put(tree)) if transformed() else tree
 
 
-def while_loop(proceed: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
+def while_loop[State](
+    proceed: Callable[[State], Array], body: Callable[[State], State], state: State
+) -> State:
     if is_traced(state):
         return jax.lax.while_loop(proceed, body, state)
     while proceed(state):
@@ -54,13 +55,13 @@ def while_loop(proceed: Callable[[State], Array], body: Callable[[State], State]
     return state
 
 
-def cond(predicate: Array, if_true: Callable[[], State], if_false: Callable[[], State]) -> State:
+def cond[State](predicate: Array, if_true: Callable[[], State], if_false: Callable[[], State]) -> State:
     if is_traced(predicate):
         return jax.lax.cond(predicate, if_true, if_false)
     return if_true() if predicate else if_false()
 
 
-def choose(predicate: Array, if_true: State, if_false: State) -> State:
+def choose[State](predicate: Array, if_true: State, if_false: State) -> State:
     """`cond` for two pytrees that are already computed."""
     if is_traced(predicate):
         return jax.tree.map(lambda a, b: jnp.where(predicate, a, b), if_true, if_false)

@@ -1,5 +1,4 @@
 import gc
-import os
 from pathlib import Path
 
 import jax
@@ -8,13 +7,8 @@ import pytest
 
 matplotlib.use("Agg")
 
-# Nearly all of the tests' time is compilation, which these halve. XLA reads its flags once, so the
-# manual's examples, which run in processes of their own, are compiled as a user's are.
+# Nearly all of the tests' time is compilation, which this cuts by a third.
 jax.config.update("jax_disable_most_optimizations", True)
-with pytest.MonkeyPatch.context() as patch:
-    if jax.__version_info__ < (0, 11):
-        patch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false")
-    jax.devices()
 
 
 @pytest.fixture

@@ -56,6 +56,7 @@ def test_the_readme_shows_the_quickstart_and_its_output():
         "pipelines",
         "bootstrap",
         "studies",
+        "networks",
     ],
 )
 def test_the_examples_of_a_page_run(page):

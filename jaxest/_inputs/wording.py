@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxest._arrays import is_traced
 
 
@@ -62,7 +64,7 @@ def check_size(option: str, given: Any, *, may_be_zero: bool = True) -> None:
     """For a finite number that is not negative. A traced one cannot be checked."""
     if is_traced(given):
         return
-    if isinstance(given, bool | str) or not hasattr(given, "__float__") or getattr(given, "ndim", 0):
+    if isinstance(given, bool | str) or not hasattr(given, "__float__") or np.ndim(given):
         raise TypeError(f"{option}= takes one number, not {given!r}.")
     if not 0 <= given < math.inf or (given == 0 and not may_be_zero):
         raise ValueError(f"{option}= must be {'0 or more' if may_be_zero else 'positive'}, not {given}.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -10,7 +10,7 @@ class Report:
     title: str
     facts: Sequence[tuple[str, str]]
     labels: Sequence[str]
-    columns: dict[str, Sequence[str]]
+    columns: Mapping[str, Sequence[str]]
     notes: Sequence[str] = ()
 
 

@@ -172,8 +172,8 @@ def _arranged(
     counts = [sum(len(effect.values) for effect in own) for own in effects.values()]
     places = np.arange(cells * sum(counts) * value.size).reshape(cells, sum(counts), value.size)
     leaves, order = [], []
-    for (name, own), block in zip(effects.items(), np.split(places, np.cumsum(counts)[:-1], axis=1)):
-        block = block.reshape(cells, len(own), -1, value.size).transpose(2, 1, 0, 3)
+    for (name, own), cut in zip(effects.items(), np.split(places, np.cumsum(counts)[:-1], axis=1)):
+        block = cut.reshape(cells, len(own), -1, value.size).transpose(2, 1, 0, 3)
         axes = [labels for labels in (own[0].labels, at, by) if labels is not None]
         for leaf, part in zip(value.leaves, split(block, [leaf.free for leaf in value.leaves])):
             path = leaf.path if name is None else str(name) if leaf.path == "value" else f"{name}.{leaf.path}"

@@ -6,7 +6,7 @@ Every call traces afresh, so nothing goes stale. Traces with the same structure 
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -128,8 +128,7 @@ def capture_each(closed: ClosedJaxpr, keep: Sequence[bool] | None = None) -> lis
     """`capture`, for each output of the trace."""
     jaxpr = closed.jaxpr
     keep = [True] * len(jaxpr.invars) if keep is None else keep
-    settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_setting(eqn, atom)]
-    closure = (np.array(settings), *map(_snapshot, closed.consts))
+    closure = (_settings(jaxpr, is_setting), *map(_snapshot, closed.consts))
     key = _Key((fingerprint(jaxpr, settings=is_setting), tuple(keep)), (jaxpr, closure, keep, is_setting))
     return [Captured(program, closure) for program in _programs(key)]
 
@@ -140,9 +139,8 @@ def capture_as_it_is(closed: ClosedJaxpr, *, with_literals: bool = False) -> Cap
     With its literals left in, a program shows their values, and a changed one compiles again.
     """
     jaxpr, is_taken_out = closed.jaxpr, _is_no_setting if with_literals else _is_any_setting
-    settings = [float(atom.val) for eqn in jaxpr.eqns for atom in eqn.invars if is_taken_out(eqn, atom)]
     consts = (const if isinstance(const, jax.Array) else np.array(const) for const in closed.consts)
-    closure = (np.array(settings, jnp.result_type(float)), *consts)
+    closure = (_settings(jaxpr, is_taken_out), *consts)
     key = _Key((fingerprint(jaxpr, settings=is_taken_out), None), (jaxpr, closure, None, is_taken_out))
     return Captured(_programs(key)[0], closure)
 
@@ -152,6 +150,11 @@ _is_any_setting = functools.partial(is_setting, structural=frozenset())
 
 def _is_no_setting(eqn: JaxprEqn, atom: Any) -> bool:
     return False
+
+
+def _settings(jaxpr: Any, is_taken_out: Callable[[JaxprEqn, Any], bool]) -> Array:
+    values = [atom.val for eqn in jaxpr.eqns for atom in eqn.invars if is_taken_out(eqn, atom)]
+    return np.array(values, jnp.result_type(float))
 
 
 def _snapshot(const: Any) -> Array:

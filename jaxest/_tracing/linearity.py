@@ -4,14 +4,11 @@ Where that ends are a likelihood's linear predictors, and a network's layers.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxest._tracing.jaxprs import variables
-
-Form = TypeVar("Form")
 
 IDENTITIES = frozenset({"copy", "name", "sharding_constraint", "reshard"})
 _LINEAR_IN_ALL = IDENTITIES | {
@@ -22,7 +19,7 @@ _LINEAR_IN_ALL = IDENTITIES | {
 }
 
 
-def linear_ends(
+def linear_ends[Form](
     eqns: Iterable[JaxprEqn],
     forms: dict[Var, Form],
     by_row: set[Var],

@@ -1,5 +1,6 @@
 """Rewrites that take silent errors out of a trace: single precision, and indices out of range."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,14 +12,17 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxest._arrays import Array
 from jaxest._tracing.jaxprs import (
     CUSTOM_DERIVATIVES,
+    aval,
     bind,
     body_of,
     descend,
     evaluate,
+    is_jaxs_own,
     variables,
     walk,
     widened,
 )
+from jaxest._tracing.log_beta import log_beta
 
 
 def is_narrow(value: Any) -> bool:
@@ -35,6 +39,10 @@ def repair(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     name = eqn.primitive.name
     if name in CUSTOM_DERIVATIVES and _has_narrow_values(eqn):
         return evaluate(body_of(eqn), inputs, repair)
+    if name == "jit" and eqn.params["name"] == "_betaln" and is_jaxs_own(body_of(eqn).jaxpr):
+        return [log_beta(*inputs)]
+    if name == "call_hi_primitive" and (_is_plain(eqn) or _has_narrow_values(eqn)):
+        return evaluate(_expanded(eqn), inputs, repair)
     if name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
         fill = False if (poison := _poison(inputs[0])) is None else poison
         return bind(eqn, inputs, mode=lax.GatherScatterMode.FILL_OR_DROP, fill_value=fill)
@@ -42,6 +50,16 @@ def repair(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
         return [jnp.where(starts_inside(eqn, inputs), bind(eqn, inputs)[0], poison)]
     narrow = {key: np.dtype(np.float64) for key, value in eqn.params.items() if _is_narrow_dtype(value)}
     return bind(eqn, inputs, **narrow) if narrow else descend(eqn, inputs, repair)
+
+
+def _is_plain(eqn: JaxprEqn) -> bool:
+    """Whether a high-level primitive has no derivative rule to lose. Opened, it shows what it compares."""
+    return type(eqn.params["_prim"]).__name__ in ("SearchSorted", "Nonzero", "Einsum")
+
+
+def _expanded(eqn: JaxprEqn) -> ClosedJaxpr:
+    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    return jax.make_jaxpr(expand)(*map(aval, eqn.invars))
 
 
 def starts_inside(eqn: JaxprEqn, inputs: list[Array]) -> Array:

@@ -2,18 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from jaxest._arrays import transformed
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def float64(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def float64[**Arguments, Result](fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Runs `fn` in float64 and leaves JAX's settings as they were. The scope is per thread."""
 
     @functools.wraps(fn)

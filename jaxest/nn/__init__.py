@@ -1,6 +1,7 @@
-"""Curvature for neural networks: Fisher operators, second-order optimisers for Optax, and tools built on them.
+"""Curvature for neural networks: Fisher operators, Optax optimisers, and tools built on them.
 
-Layers are found in the network's trace, so nothing is registered. Everything keeps the network's own precision.
+Layers are found in the network's trace, so nothing is registered. Everything keeps the network's own
+precision.
 """
 
 from jaxest.nn._consolidation import consolidation
@@ -16,6 +17,19 @@ from jaxest.nn._spectra import Spectra, spectra
 from jaxest.nn._table import Layers, layers
 
 __all__ = [
-    "Fisher", "Laplace", "Layers", "Predictive", "Spectra", "consolidation", "fisher", "kfac", "laplace", "layers",
-    "natural_gradient", "prune", "saliency", "shampoo", "spectra",
+    "Fisher",
+    "Laplace",
+    "Layers",
+    "Predictive",
+    "Spectra",
+    "consolidation",
+    "fisher",
+    "kfac",
+    "laplace",
+    "layers",
+    "natural_gradient",
+    "prune",
+    "saliency",
+    "shampoo",
+    "spectra",
 ]

@@ -41,7 +41,9 @@ def _given(inputs: PyTree, targets: Any, mask: Any) -> Iterator[Batch]:
     ended, count = object(), 0
     for one, *rest in itertools.zip_longest(inputs, *streams.values(), fillvalue=ended):
         if any(item is ended for item in (one, *rest)):
-            raise ValueError(f"The inputs and the {' and '.join(streams)} must have the same number of batches.")
+            raise ValueError(
+                f"The inputs and the {' and '.join(streams)} must have the same number of batches."
+            )
         yield Batch.of(one, **dict(zip(streams, rest)))
         count += 1
     if not count:
@@ -49,18 +51,30 @@ def _given(inputs: PyTree, targets: Any, mask: Any) -> Iterator[Batch]:
 
 
 def _is_stream(inputs: PyTree) -> bool:
-    return jax.tree_util.all_leaves([inputs]) and isinstance(inputs, Iterable) and not hasattr(inputs, "__array__") and not isinstance(inputs, str)
+    return (
+        jax.tree_util.all_leaves([inputs])
+        and isinstance(inputs, Iterable)
+        and not hasattr(inputs, "__array__")
+        and not isinstance(inputs, str)
+    )
 
 
-def networks(model: Model, params: PyTree, batches: Iterable[Batch], key: Array, *, singly: bool) -> Iterator[Examples]:
+def networks(
+    model: Model, params: PyTree, batches: Iterable[Batch], key: Array, *, singly: bool
+) -> Iterator[Examples]:
     """Batches of one shape share a trace. `singly` adds that of one example, if the network needs it."""
     traced: dict[Any, Examples] = {}
     for number, batch in enumerate(batches):
         leaves, structure = jax.tree.flatten(batch)
-        shapes, own_key = (structure, *((leaf.shape, leaf.dtype) for leaf in leaves)), jax.random.fold_in(key, number)
+        shapes, own_key = (
+            (structure, *((leaf.shape, leaf.dtype) for leaf in leaves)),
+            jax.random.fold_in(key, number),
+        )
         if shapes not in traced:
             whole = model.on(params, batch, own_key)
             is_needed = singly or not all(whole.sites.values())
             traced[shapes] = Examples.of(model, params, whole) if is_needed else Examples(whole, None)
         first = traced[shapes]
-        yield Examples(dataclasses.replace(first.whole, batch=batch, keys=keys_for(batch, own_key)), first.single)
+        yield Examples(
+            dataclasses.replace(first.whole, batch=batch, keys=keys_for(batch, own_key)), first.single
+        )

@@ -69,14 +69,18 @@ class Layout:
             names = quoted(self.parameters.names[leaf] for leaf in sorted(changed))
             raise ValueError(
                 f"This batch uses {names} in another way than the first did, so their curvature cannot be "
-                "pooled. Give every batch the same kind of inputs and context, and pad sequences to one length."
+                "pooled. Give every batch the same kind of inputs and context, and pad sequences to one "
+                "length."
             )
 
     @functools.cached_property
     def names(self) -> list[str]:
         """Each block's first parameter, numbered where one is cut into several."""
         names = [self.parameters.names[block.leaves[0]] for block in self.blocks]
-        return [f"{name}[{names[:i].count(name)}]" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        return [
+            f"{name}[{names[:i].count(name)}]" if names.count(name) > 1 else name
+            for i, name in enumerate(names)
+        ]
 
 
 def as_one_block(parameters: Parameters) -> Layout:
@@ -87,7 +91,7 @@ def as_one_block(parameters: Parameters) -> Layout:
 
 @functools.lru_cache(maxsize=256)
 def lay_out(program: Program, parameters: Parameters) -> tuple[Layout, tuple[list[Site], ...]]:
-    """With each block's sites, for a program of (*closure, *leaves, *data) whose first output is the whitened outputs."""
+    """With each block's sites. The program takes (*closure, *leaves, *data), and gives `Heads`."""
     jaxpr, count = program.closed.jaxpr, len(parameters.shapes)
     arguments = jaxpr.invars[program.closure_size :]
     findings = discover(jaxpr, arguments[:count], arguments[count:], jaxpr.outvars[0])
@@ -97,12 +101,21 @@ def lay_out(program: Program, parameters: Parameters) -> tuple[Layout, tuple[lis
     biases = _claim_biases(groups)
     for weights, sites in groups.items():
         block = Block(weights, _fullness(weights, sites, parameters), biases.get(weights))
-        found.append((block, _kind(sites), "" if any(block.is_full) else "has too many entries for a full block", sites))
+        found.append(
+            (
+                block,
+                _kind(sites),
+                "" if any(block.is_full) else "has too many entries for a full block",
+                sites,
+            )
+        )
     covered = {leaf for block, *_ in found for leaf in block.leaves}
     for leaf in sorted(set(range(count)) - covered):
         block = Block(Window.whole(leaf, (1, 1, math.prod(parameters.shapes[leaf]))), (False, False))
         found.append((block, "none", findings.reasons.get(leaf, "does not affect the outputs"), []))
-    blocks, kinds, reasons, all_sites = zip(*sorted(found, key=lambda item: (item[0].leaves[0], item[0].weights.offset)))
+    blocks, kinds, reasons, all_sites = zip(
+        *sorted(found, key=lambda item: (item[0].leaves[0], item[0].weights.offset))
+    )
     return Layout(parameters, blocks, kinds, reasons), all_sites
 
 
@@ -137,17 +150,32 @@ def _miscount(leaf: int, windows: list[Window], parameters: Parameters) -> str |
     numbers = {i: np.full(math.prod(parameters.shapes[i]), size) for window in windows for i in window.leaves}
     numbers[leaf] = np.arange(size)
     counts = sum(np.bincount(window.take(numbers, np).ravel(), minlength=size)[:size] for window in windows)
-    return "is used in ways that overlap" if np.max(counts) > 1 else None if np.all(counts) else "is used in part"
+    return (
+        "is used in ways that overlap"
+        if np.max(counts) > 1
+        else None
+        if np.all(counts)
+        else "is used in part"
+    )
 
 
 def _claim_biases(groups: dict[Window, list[Site]]) -> dict[Window, Window]:
     """Takes out each bias that follows every use of one matrix, and has no other use."""
-    alone = {weights.grouped([0, 1, 2]): weights for weights, sites in groups.items() if not sites[0].use.inputs}
+    alone = {
+        weights.grouped([0, 1, 2]): weights for weights, sites in groups.items() if not sites[0].use.inputs
+    }
     claimed = {}
     for weights, sites in list(groups.items()):
         bias, *others = {site.bias and site.bias[0] if site.matrices == weights else None for site in sites}
         own = bias and alone.get(bias.grouped([0, 1, 2]))
-        if bias and own in groups and not others and len(groups[own]) == len(sites) and bias.shape[0] == weights.shape[0] and all(site.use.kind != "embedding" for site in sites):
+        if (
+            bias
+            and own in groups
+            and not others
+            and len(groups[own]) == len(sites)
+            and bias.shape[0] == weights.shape[0]
+            and all(site.use.kind != "embedding" for site in sites)
+        ):
             claimed[weights] = bias
             del groups[own]
     return claimed
@@ -166,4 +194,8 @@ def _fullness(weights: Window, sites: list[Site], parameters: Parameters) -> tup
 
 def _kind(sites: list[Site]) -> str:
     kinds = " and ".join(dict.fromkeys(site.use.kind for site in sites))
-    return kinds + f", used {len(sites)} times" * (len(sites) > 1) + ", in a loop" * any(s.is_recurrent for s in sites)
+    return (
+        kinds
+        + f", used {len(sites)} times" * (len(sites) > 1)
+        + ", in a loop" * any(s.is_recurrent for s in sites)
+    )

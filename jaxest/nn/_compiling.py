@@ -27,7 +27,7 @@ def compiled(fn: Callable) -> Callable:
     def program(options: tuple, *args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(functools.partial(fn, **dict(options)), return_shape=True)(*args)
         outputs = evaluate(closed, jax.tree.leaves(args), _in_order if on_cpu() else bind)
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     @functools.wraps(fn)
     def call(*args: Any, **options: Any) -> Any:
@@ -38,11 +38,15 @@ def compiled(fn: Callable) -> Callable:
 
 def _in_order(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     if eqn.primitive.name == _CONVOLUTION:
-        (batch, channel, *space), (out, into, *taps), (out_batch, out_channel, *places) = eqn.params["dimension_numbers"]
+        (batch, channel, *space), (out, into, *taps), (out_batch, out_channel, *places) = eqn.params[
+            "dimension_numbers"
+        ]
         rank = len(space)
         image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
         turned = [inputs[0].transpose([batch, *space, channel]), inputs[1].transpose([*taps, into, out])]
-        (output,) = bind(eqn, turned, dimension_numbers=lax.ConvDimensionNumbers(image, kernel, image), out_sharding=None)
+        (output,) = bind(
+            eqn, turned, dimension_numbers=lax.ConvDimensionNumbers(image, kernel, image), out_sharding=None
+        )
         return [output.transpose(np.argsort([out_batch, *places, out_channel]))]
     bodies = list(jaxprs_in_params(eqn.params))
     if not any(inner.primitive.name == _CONVOLUTION for body in bodies for inner in every_equation(body)):

@@ -10,10 +10,11 @@ from jaxest.nn._parameters import inner, plus
 
 
 def consolidation(fisher: Fisher, anchor: PyTree) -> Callable[[PyTree], Array]:
-    """The penalty (params - anchor)' F (params - anchor) / 2, as a function of `params` (Kirkpatrick et al., 2017).
+    """The penalty (params - anchor)' F (params - anchor) / 2, as a function (Kirkpatrick et al., 2017).
 
-    With F taken at `anchor` on an earlier task, it is about the rise in that task's mean loss. Add a multiple of
-    it to the new task's loss, and one such term for each earlier task. It is a pytree, so `jit` can take it.
+    With F taken at `anchor` on an earlier task, it is about the rise in that task's mean loss. Add a multiple
+    of it to the new task's loss, and one such term for each earlier task. It is a pytree, so `jit` can take
+    it.
 
     >>> import jax.numpy as jnp, jaxest as jx
     >>> x, anchor = jnp.array([[2.0, 0.0]]), jnp.zeros(2)

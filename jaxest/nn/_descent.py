@@ -1,4 +1,4 @@
-"""Turns a preconditioner into an Optax optimiser with no learning rate (Martens and Grosse, 2015, section 6.4 to 7).
+"""Turns a preconditioner into an Optax optimiser with no learning rate (Martens and Grosse, 2015).
 
 The step is the best mix of the preconditioned gradient and the last step, under the quadratic model with the
 batch's exact Fisher information. The damping follows how well that model predicts the loss.
@@ -22,6 +22,7 @@ from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Batch, Heads, Model, Network
 from jaxest.nn._parameters import all_finite, inner, plus
 from jaxest.nn._quadratic import Plane, Record, adapted, backed_off, gram_of
+from jaxest.nn._sharding import with_automatic_axes
 from jaxest.nn._skipping import unless_finite
 
 
@@ -59,7 +60,9 @@ class Preconditioner(Protocol):
     def observe(self, memory: PyTree, point: Point) -> tuple[PyTree, Array]:
         """The memory with this batch in it, and a typical eigenvalue of the Fisher information."""
 
-    def solve(self, memory: PyTree, point: Point, gradient: list[Array], damping: Array) -> tuple[PyTree, list[Array]]: ...
+    def solve(
+        self, memory: PyTree, point: Point, gradient: list[Array], damping: Array
+    ) -> tuple[PyTree, list[Array]]: ...
 
 
 def optimiser(
@@ -94,15 +97,34 @@ def optimiser(
         )
 
     def update(
-        grads: PyTree, state: DescentState, params: PyTree = None, *, batch: Any = None, context: Any = None, **_: Any
+        grads: PyTree,
+        state: DescentState,
+        params: PyTree = None,
+        *,
+        batch: Any = None,
+        context: Any = None,
+        **_: Any,
     ) -> tuple[PyTree, DescentState]:
-        if params is None or not isinstance(batch, tuple | list) or len(batch) not in (2, 3) or batch[1] is None:
+        if (
+            params is None
+            or not isinstance(batch, tuple | list)
+            or len(batch) not in (2, 3)
+            or batch[1] is None
+        ):
             raise TypeError(
                 "This optimiser needs the parameters and the batch: "
-                "opt.update(grads, state, params, batch=(inputs, targets)), with a mask as a third item if any."
+                "opt.update(grads, state, params, batch=(inputs, targets)), with a mask as a third item "
+                "if any."
             )
-        own = model if context is None else Model(apply, likelihood, context)
-        network = own.on(params, Batch.of(*batch), key)
+        given = (grads, state, params, batch, example_context if context is None else context)
+        return with_automatic_axes(stepped, *given)
+
+    def stepped(
+        grads: PyTree, state: DescentState, params: PyTree, batch: Any, context: Any
+    ) -> tuple[PyTree, DescentState]:
+        network = Model(apply, likelihood, context).on(
+            params, Batch.of(*batch), jax.random.wrap_key_data(state.key)
+        )
         read = network.parameters.read
         arguments = (network, read(params, "params"), read(grads, "grads"), state, l2)
         step, state = _stepped(*arguments, preconditioner=preconditioner, is_adaptive=damping is None)
@@ -124,7 +146,9 @@ def _stepped(
 ) -> tuple[list[Array], DescentState]:
     """Inside, the loss is a mean over examples, so that the damping does not depend on the user's average."""
     is_first, l2 = state.count == 0, jnp.asarray(l2, state.damping.dtype)
-    keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.count), len(network.keys) + 1)
+    keys = jax.random.split(
+        jax.random.fold_in(jax.random.wrap_key_data(state.key), state.count), len(network.keys) + 1
+    )
     network = dataclasses.replace(network, keys=keys[1:])
     heads, push, pull = network.linearised(leaves)
     examples = heads.examples
@@ -149,7 +173,7 @@ def _stepped(
     step = [mix[0] * first + mix[1] * second for first, second in zip(*basis)]
     # Whatever else is in the user's gradient counts as linear.
     rest = Plane(plane.slopes - own_slopes, scale * l2 * plane.gram, plane.gram).change(mix)
-    ratio = _reduction_ratio(heads, network(plus(leaves, step)), rest, plane.damped(damping).change(mix), network)
+    ratio = _reduction_ratio(heads, network(plus(leaves, step)), rest, plane.change(mix), network)
     share = backed_off(ratio)
 
     after = state._replace(

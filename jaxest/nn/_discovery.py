@@ -185,7 +185,11 @@ class _Level:
                     self.findings.give_up(window, "is carried by a scan")
                 else:
                     views[var] = View(window, view.gain, (*view.path, Step(eqn, branch, stride)))
-            wanted = [inner for inner, var in zip(body.outvars, eqn.outvars) if var in self.readers or name == "scan"]
+            wanted = [
+                inner
+                for inner, var in zip(body.outvars, eqn.outvars)
+                if var in self.readers or name == "scan"
+            ]
             results = _Level(body, wanted, views, by_row, self.findings).search()
             read = [var for var in eqn.outvars if var in self.readers or name == "scan"]
             for var, view in zip(read, results):
@@ -201,8 +205,9 @@ class _Level:
             var = reader[0].outvars[0]
 
     def _matrix_site(self, eqn: JaxprEqn, operand: int, view: View) -> Site | None:
-        use = matrix_use(eqn, operand, view.window)
-        return use and Site(use, view, eqn.outvars[0] in self.by_row, bias=self._bias_after(use))
+        if (use := matrix_use(eqn, operand, view.window)) is None:
+            return None
+        return Site(use, view, eqn.outvars[0] in self.by_row, bias=self._bias_after(use))
 
     def _bias_after(self, use: Use) -> tuple[Window, float] | None:
         # A window on the layer's outputs says where each of them has gone.
@@ -216,15 +221,20 @@ class _Level:
                 window = _unshuffled(bias.window.broadcast(shape), outputs, use.outputs.shape)
                 if window is None or any(stride for _, stride in window.grouped(use.outputs.positions).parts):
                     return None
-                return bias.stacked(window.grouped(use.outputs.stack, [], use.outputs.features)), bias.gain / gain
+                return bias.stacked(
+                    window.grouped(use.outputs.stack, [], use.outputs.features)
+                ), bias.gain / gain
             if slope := self._gain(eqn, operand):
                 gain *= slope
             else:
-                (outputs,) = rearranged(eqn, outputs) or [None]
+                outputs = next(iter(rearranged(eqn, outputs) or []), None)
         return None
 
     def _entrywise_site(self, eqn: JaxprEqn, operand: int, view: View) -> Site | None:
-        """The first entrywise use that tells the examples apart. A batch norm's scale has one step before it."""
+        """The first entrywise use that tells the examples apart.
+
+        A batch norm's scale has one step before it.
+        """
         window, first = view.window, None
         chain = [(eqn, operand), *self._onward(eqn.outvars[0])]
         for i, (eqn, operand) in enumerate(chain):
@@ -257,7 +267,10 @@ def _unshuffled(window: Window, moved: Window, shape: Sequence[int]) -> Window |
 
 
 def scan_layout(eqn: JaxprEqn) -> tuple[slice, slice]:
-    """Where the carry and the scanned arrays are among the operands. JAX's versions name these differently."""
+    """Where the carry and the scanned arrays are among the operands.
+
+    JAX's versions name these differently.
+    """
     ((body, _),) = bodies(eqn)
 
     def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -31,8 +31,9 @@ Gradient = Array | tuple[Array, Array]
 class Examples:
     """A batch, and the same network traced on one example where that can be done.
 
-    One example at a time is right only if the others do not affect it, as they do under batch norm in training,
-    and if no dropout mask depends on its place. Otherwise each needs a backward pass through the whole batch.
+    One example at a time is right only if the others do not affect it, as they do under batch norm in
+    training, and if no dropout mask depends on its place. Otherwise each needs a backward pass through the
+    whole batch.
     """
 
     whole: Network
@@ -47,7 +48,9 @@ class Examples:
             single = model.on(params, jax.tree.map(lambda leaf: leaf[:1], whole.batch), whole.keys[0])
         except (TypeError, ValueError):  # the network is written for one size of batch
             return cls(whole, None)
-        return cls(whole, single if single.shapes.whitened.shape == (1, whole.shapes.whitened.shape[1]) else None)
+        return cls(
+            whole, single if single.shapes.whitened.shape == (1, whole.shapes.whitened.shape[1]) else None
+        )
 
     def run(self, fn: Callable[["Examples"], PyTree], leaves: Sequence[Array]) -> PyTree:
         """`fn` of these examples, without the single one's network if that gives other answers."""
@@ -57,7 +60,9 @@ class Examples:
 
     def one(self, i: Array) -> Network:
         assert self.single is not None
-        batch, keys = jax.tree.map(lambda leaf: jnp.asarray(leaf)[i][None], (self.whole.batch, self.whole.keys))
+        batch, keys = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf)[i][None], (self.whole.batch, self.whole.keys)
+        )
         return dataclasses.replace(self.single, batch=batch, keys=keys)
 
     def outer_products(self, layout: Layout) -> dict[Block, Site]:
@@ -71,7 +76,7 @@ class Examples:
         }
 
     def gradients(self, layout: Layout, leaves: Sequence[Array], bases: Bases) -> Callable[[Array], Callable]:
-        """From an example's number to a function from its cotangent to the blocks' gradients in their bases."""
+        """Takes an example's number and then its cotangent, and gives the blocks' gradients in the bases."""
         outer = self.outer_products(layout)
         summaries = {site: functools.partial(_vectors, block, site) for block, site in outer.items()}
         whole = probed(self.whole, leaves, {}) if self.single is None else None
@@ -81,9 +86,12 @@ class Examples:
             backward = whole or probed(self.one(i), leaves, summaries)
 
             def of_cotangent(cotangent: Array) -> list[Gradient | None]:
-                found, gradient = backward(jnp.zeros(shape.shape, shape.dtype).at[i].set(cotangent) if whole else cotangent[None])
+                found, gradient = backward(
+                    jnp.zeros(shape.shape, shape.dtype).at[i].set(cotangent) if whole else cotangent[None]
+                )
                 return [
-                    basis and _rotated(found[outer[block]] if block in outer else block.take(gradient), *basis)
+                    basis
+                    and _rotated(found[outer[block]] if block in outer else block.take(gradient), *basis)
                     for block, basis in zip(layout.blocks, bases)
                 ]
 
@@ -94,14 +102,18 @@ class Examples:
     def chunk(self, layout: Layout, bases: Bases, cotangents: int = 1) -> int:
         """How many examples to take at once."""
         outer = self.outer_products(layout)
-        held = sum(block.weights.size for block, basis in zip(layout.blocks, bases) if basis and block not in outer)
+        held = sum(
+            block.weights.size for block, basis in zip(layout.blocks, bases) if basis and block not in outer
+        )
         numbers = cotangents * (held + (self.single or self.whole).footprint)
         count = self.whole.shapes.whitened.shape[0]
         return -(-count // -(-count // max(1, _CHUNK_NUMBERS // numbers)))
 
 
 def _has_one_position(site: Site) -> bool:
-    return site.use.kind in ("dense", "convolution") and site.use.outputs.sizes[1] == 1 and not site.is_recurrent
+    return (
+        site.use.kind in ("dense", "convolution") and site.use.outputs.sizes[1] == 1 and not site.is_recurrent
+    )
 
 
 def _vectors(block: Block, site: Site, a: Array, g: Array) -> tuple[Array, Array]:
@@ -116,7 +128,10 @@ def _rotated(gradient: Gradient, left: Array | None, right: Array | None) -> Gra
 
 @jax.jit
 def _are_separate(examples: Examples, leaves: Sequence[Array]) -> Array:
-    """Whether the outputs agree. The parameters are moved a little, since a layer that starts at zero hides all."""
+    """Whether the outputs agree.
+
+    The parameters are moved a little, since a layer that starts at zero hides all.
+    """
     wobble = [jnp.sin(jnp.arange(leaf.size, dtype=leaf.dtype) * 2.4).reshape(leaf.shape) for leaf in leaves]
     leaves = [jnp.where(leaf.any(), leaf, 0.1 * shift) for leaf, shift in zip(leaves, wobble)]
     count = examples.whole.shapes.whitened.shape[0]
@@ -126,21 +141,31 @@ def _are_separate(examples: Examples, leaves: Sequence[Array]) -> Array:
     for each, together in zip(jax.tree.leaves(apart), jax.tree.leaves(examples.whole(leaves).outputs)):
         if each.size not in (together.size, count * together.size):
             return jnp.array(False)
-        each, together = (jnp.nan_to_num(x.reshape(-1, together.size) * 1.0, posinf=0, neginf=0) for x in (each, together))
-        agree &= abs(each - together).max() <= tolerance * together.std() + 10 * tolerance**2 * abs(together).max()
+        each, together = (
+            jnp.nan_to_num(x.reshape(-1, together.size) * 1.0, posinf=0, neginf=0) for x in (each, together)
+        )
+        agree &= (
+            abs(each - together).max() <= tolerance * together.std() + 10 * tolerance**2 * abs(together).max()
+        )
     return agree
 
 
-def diagonals_in(examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, samples: int | None) -> list[Array]:
+def diagonals_in(
+    examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, samples: int | None
+) -> list[Array]:
     """The diagonal of the batch's summed information in the bases: exact, or the mean of random passes."""
-    return examples.run(lambda examples: _summed_squares(examples, leaves, bases, layout=layout, samples=samples), leaves)
+    return examples.run(
+        lambda examples: _summed_squares(examples, leaves, bases, layout=layout, samples=samples), leaves
+    )
 
 
 def quadratic_forms(
     examples: Examples, layout: Layout, leaves: Sequence[Array], bases: Bases, weights: Sequence[Array]
 ) -> Array:
     """J W J' for each example, where W is diagonal in the bases."""
-    return examples.run(lambda examples: _quadratic_forms(examples, leaves, bases, weights, layout=layout), leaves)
+    return examples.run(
+        lambda examples: _quadratic_forms(examples, leaves, bases, weights, layout=layout), leaves
+    )
 
 
 @compiled
@@ -158,14 +183,23 @@ def _summed_squares(
             if samples is None:
                 cotangent = jax.nn.one_hot(j, directions, dtype=shape.dtype)
             else:
-                cotangent = jax.random.rademacher(jax.random.fold_in(key, i * samples + j), (directions,), shape.dtype) / samples**0.5
+                cotangent = (
+                    jax.random.rademacher(
+                        jax.random.fold_in(key, i * samples + j), (directions,), shape.dtype
+                    )
+                    / samples**0.5
+                )
             return jax.tree.map(jnp.square, backward(cotangent * (i < count)))
 
         return summed(squares, jnp.arange(passes))
 
     def of_chunk(numbers: Array) -> list[Array | None]:
         return [
-            einsum("nsi,nso->sio", *squares) / passes if isinstance(squares, tuple) else None if squares is None else squares.sum(0)
+            einsum("nsi,nso->sio", *squares) / passes
+            if isinstance(squares, tuple)
+            else None
+            if squares is None
+            else squares.sum(0)
             for squares in jax.vmap(of_example)(numbers)
         ]
 

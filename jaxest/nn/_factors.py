@@ -41,11 +41,15 @@ BlockSums = dict[bool, Sums]
 """Keyed by whether the matrix is used transposed."""
 
 
-def summing(network: Network, leaves: Sequence[Array]) -> Callable[[Array], tuple[list[BlockSums], list[Array]]]:
+def summing(
+    network: Network, leaves: Sequence[Array]
+) -> Callable[[Array], tuple[list[BlockSums], list[Array]]]:
     """From a cotangent to the sums of each block, which are empty for a fallback, and the gradient."""
     pairs, is_masked = network.sites.items(), network.batch.mask is not None
     backward = probed(
-        network, leaves, {site: functools.partial(_sums, block, site, is_masked) for block, sites in pairs for site in sites}
+        network,
+        leaves,
+        {site: functools.partial(_sums, block, site, is_masked) for block, sites in pairs for site in sites},
     )
 
     def sums(cotangent: Array) -> tuple[list[BlockSums], list[Array]]:
@@ -90,13 +94,17 @@ def _sums(block: Block, site: Site, is_masked: bool, a: Array | None, g: Array) 
 def _square(rows: Array, is_full: bool) -> Array:
     if not is_full:
         return (rows * rows).sum(1)
-    return einsum("pi,pj->ij", rows[0], rows[0])[None] if len(rows) == 1 else einsum("spi,spj->sij", rows, rows)
+    return (
+        einsum("pi,pj->ij", rows[0], rows[0])[None] if len(rows) == 1 else einsum("spi,spj->sij", rows, rows)
+    )
 
 
 def factors_of(sums: BlockSums, examples: Array) -> Factors:
     """A matrix that is also used transposed has two products, and their partial traces make one."""
     both = [
-        Factors(scaled(own.inputs, _inverse(own.positions)), own.outputs * _inverse(examples))[:: -1 if is_flipped else 1]
+        Factors(scaled(own.inputs, _inverse(own.positions)), own.outputs * _inverse(examples))[
+            :: -1 if is_flipped else 1
+        ]
         for is_flipped, own in sums.items()
     ]
     if len(both) == 1:
@@ -129,14 +137,19 @@ def times(left: Array | None, matrices: Array, right: Array | None) -> Array:
 
 
 def each_matrix(fn: Callable, *stacks: Array) -> Array:
-    """On a CPU they go one at a time, because LAPACK's batched calls can deadlock when they run side by side."""
+    """One at a time on a CPU, where LAPACK's batched calls can deadlock when they run side by side."""
     if len(stacks[0]) == 1:
         return jax.tree.map(lambda result: result[None], fn(*(stack[0] for stack in stacks)))
-    return jax.lax.platform_dependent(*stacks, cpu=lambda *stacks: jax.lax.map(lambda one: fn(*one), stacks), default=jax.vmap(fn))
+    return jax.lax.platform_dependent(
+        *stacks, cpu=lambda *stacks: jax.lax.map(lambda one: fn(*one), stacks), default=jax.vmap(fn)
+    )
 
 
 def signs(key: Array, like: Array) -> Array:
-    """A random cotangent whose mean square is the identity. It is less noisy than targets drawn from the model."""
+    """A random cotangent whose mean square is the identity.
+
+    It is less noisy than targets drawn from the model.
+    """
     return jax.random.rademacher(key, like.shape, like.dtype)
 
 

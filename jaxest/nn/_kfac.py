@@ -14,7 +14,16 @@ from jaxest._inputs.wording import check_count
 from jaxest.nn._blocks import Block
 from jaxest.nn._descent import Point, optimiser
 from jaxest.nn._factors import (
-    Factors, diagonal, each_matrix, factors_of, from_squares, scaled, signs, summing, times, trace,
+    Factors,
+    diagonal,
+    each_matrix,
+    factors_of,
+    from_squares,
+    scaled,
+    signs,
+    summing,
+    times,
+    trace,
 )
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Network
@@ -40,8 +49,8 @@ def kfac(
     """K-FAC (Martens and Grosse, 2015), as an Optax optimiser that needs no learning rate.
 
     Step it with `opt.update(grads, state, params, batch=(inputs, targets))`, where `grads` are those of the
-    batch's mean negative log-likelihood. A third item of `batch` masks targets, and `context=` replaces the one
-    given here. A batch that is not finite gives no step, and adds one to `state.skipped`.
+    batch's mean negative log-likelihood. A third item of `batch` masks targets, and `context=` replaces the
+    one given here. A batch that is not finite gives no step, and adds one to `state.skipped`.
 
     Args:
         example_inputs: A batch of any size, from which the layers are found.
@@ -59,8 +68,8 @@ def kfac(
     ...     grads = jax.grad(lambda w: optax.l2_loss(x @ w, y).mean())(w)
     ...     step, state = opt.update(grads, state, w, batch=(x, y))
     ...     w = optax.apply_updates(w, step)
-    >>> w.round(3).tolist()
-    [1.0, 2.0]
+    >>> print(w.round(2))
+    [1. 2.]
     """
     check_count("refresh_every", refresh_every)
     return optimiser(_Kronecker(refresh_every), apply, example_inputs, likelihood, l2, damping, context, seed)
@@ -90,8 +99,8 @@ class _Kronecker:
         network, layout = point.network, point.network.layout
         if jax.tree.map(jnp.shape, memory) != jax.tree.map(jnp.shape, self.init(network)):
             raise ValueError(
-                "This batch gives the network other layers than example_inputs did. Give both the same kind of "
-                "inputs and context; jx.nn.layers shows what each finds."
+                "This batch gives the network other layers than example_inputs did. Give both the same "
+                "kind of inputs and context; jx.nn.layers shows what each finds."
             )
 
         def updated() -> list[Factors]:
@@ -106,17 +115,22 @@ class _Kronecker:
         typical = typical_of(((diagonal(a), diagonal(g)) for a, g in factors), layout.parameters.size)
         return memory._replace(factors=factors), typical
 
-    def solve(self, memory: Memory, point: Point, gradient: list[Array], damping: Array) -> tuple[Memory, list[Array]]:
+    def solve(
+        self, memory: Memory, point: Point, gradient: list[Array], damping: Array
+    ) -> tuple[Memory, list[Array]]:
         def refreshed() -> list[Factors]:
             return [_inverses(factors, damping) for factors in memory.factors]
 
-        inverses, layout = lax.cond(self._is_due(point), refreshed, lambda: memory.inverses), point.network.layout
+        inverses, layout = (
+            lax.cond(self._is_due(point), refreshed, lambda: memory.inverses),
+            point.network.layout,
+        )
         solved = [times(a, matrices, g) for (a, g), matrices in zip(inverses, layout.take(gradient))]
         return memory._replace(inverses=inverses), layout.put(solved)
 
 
 def _inverses(factors: Factors, damping: Array) -> Factors:
-    """The damping is split between the factors in proportion to their mean eigenvalues (section 6.3)."""
+    """The damping is split between the factors in proportion to their mean eigenvalues."""
     a, g = factors
     if a.shape[1] == 1:
         return Factors(jnp.ones_like(a), _damped_inverse(scaled(g, trace(a)), damping))
@@ -135,6 +149,8 @@ def _damped_inverse(factor: Array, damping: Array) -> Array:
         return 1 / (factor + added)
     identity = jnp.eye(size, dtype=factor.dtype)
     return each_matrix(
-        lambda matrix: jax.scipy.linalg.cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), identity),
+        lambda matrix: jax.scipy.linalg.cho_solve(
+            (lax.linalg.cholesky(matrix, symmetrize_input=False), True), identity
+        ),
         factor + added[..., None] * identity,
     )

@@ -1,10 +1,9 @@
 """A normal posterior about a trained network, with the Fisher information as its precision."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,9 @@ class Laplace(Result):
     _model: Model
 
     def _variances(self) -> list[Array]:
-        return [1 / (self.fisher.examples * eigen.values + self.prior_precision) for eigen in self.fisher._eigens]
+        return [
+            1 / (self.fisher.examples * eigen.values + self.prior_precision) for eigen in self.fisher._eigens
+        ]
 
     @property
     def se(self) -> PyTree:
@@ -52,9 +53,13 @@ class Laplace(Result):
         check_count("draws", draws)
         parameters = self.fisher._layout.parameters
         keys = jax.random.split(key_from(seed), draws)
-        return parameters.build(_drawn(self.fisher, self._variances(), parameters.read(self.params, "params"), keys))
+        return parameters.build(
+            _drawn(self.fisher, self._variances(), parameters.read(self.params, "params"), keys)
+        )
 
-    def predict(self, inputs: PyTree, *, context: Any = None, batch_size: int | None = None, seed: Any = 0) -> Predictive:
+    def predict(
+        self, inputs: PyTree, *, context: Any = None, batch_size: int | None = None, seed: Any = 0
+    ) -> Predictive:
         """For new inputs, by the network linearised in its parameters (Immer, Korzepa and Bauer, 2021).
 
         `context` replaces the one that `laplace` was given.
@@ -62,9 +67,14 @@ class Laplace(Result):
         model = dataclasses.replace(self._model, whiten=by_example)
         model = model if context is None else dataclasses.replace(model, context=context)
         layout, key = self.fisher._layout, key_from(seed)
-        leaves, bases = layout.parameters.read(self.params, "params"), [eigen[:2] for eigen in self.fisher._eigens]
+        leaves, bases = (
+            layout.parameters.read(self.params, "params"),
+            [eigen[:2] for eigen in self.fisher._eigens],
+        )
         variances, parts = self._variances(), []
-        for batch in networks(model, self.params, batches_of(inputs, None, None, batch_size), key, singly=True):
+        for batch in networks(
+            model, self.params, batches_of(inputs, None, None, batch_size), key, singly=True
+        ):
             covariance = quadratic_forms(batch, layout, leaves, bases, variances)
             parts.append(predictive(batch.whole, leaves, model.likelihood, covariance, key))
         return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
@@ -108,12 +118,13 @@ def laplace(
     prior precision d. The other options are those of `fisher`.
 
     Args:
-        prior_precision: By default the one that makes the evidence largest. Training on the mean loss with `l2`
-            amounts to n times l2.
+        prior_precision: By default the one that makes the evidence largest. Training on the mean loss with
+            `l2` amounts to n times l2.
 
     >>> import jax.numpy as jnp, jaxest as jx
     >>> x, y = jnp.ones((3, 1)), jnp.array([1.0, 1.0, 2.0])
-    >>> posterior = jx.nn.laplace(lambda w, x: x @ w, jnp.ones(1), x, y, likelihood="gaussian", prior_precision=1)
+    >>> options = {"likelihood": "gaussian", "prior_precision": 1}
+    >>> posterior = jx.nn.laplace(lambda w, x: x @ w, jnp.ones(1), x, y, **options)
     >>> posterior.predict(jnp.array([[2.0]])).se.round(3).tolist()
     [1.0]
     """
@@ -126,9 +137,15 @@ def laplace(
     batches = networks(model, params, given, key_from(seed), singly=structure != "kfac")
     fisher, tally = accumulated(batches, params, structure, samples)
     blocks = fisher._in_blocks()
-    loglik = -float(tally.loss) - (likelihood == "gaussian") * float(tally.targets) * math.log(2 * math.pi) / 2
-    values = float(tally.examples) * np.concatenate([np.ravel(eigen.values) for eigen in blocks._eigens], dtype=float)
-    squares = sum(np.square(leaf, dtype=float).sum() for leaf in blocks._layout.parameters.read(params, "params"))
+    loglik = (
+        -float(tally.loss) - (likelihood == "gaussian") * float(tally.targets) * math.log(2 * math.pi) / 2
+    )
+    values = float(tally.examples) * np.concatenate(
+        [np.ravel(eigen.values) for eigen in blocks._eigens], dtype=float
+    )
+    squares = sum(
+        np.square(leaf, dtype=float).sum() for leaf in blocks._layout.parameters.read(params, "params")
+    )
     precision = _best_precision(values, squares) if prior_precision is None else float(prior_precision)
     evidence = loglik - (precision * squares + np.log1p(values / precision).sum()) / 2
     return Laplace(params, blocks, loglik, precision, float(evidence), _determined(values, precision), model)
@@ -139,13 +156,18 @@ def _determined(values: Array, precision: float) -> float:
 
 
 def _best_precision(values: Array, squares: float) -> float:
-    """Where the evidence is flat, which is where precision times squares is the effective number of parameters."""
+    """The evidence is flat where precision times squares is the effective number of parameters."""
     from scipy.optimize import brentq
 
     if not (squares > 0 and values.any()):
-        raise ValueError("No prior precision is best where all the parameters, or all their information, are 0. Pass prior_precision=.")
+        raise ValueError(
+            "No prior precision is best where all the parameters, or all their information, are 0. Pass "
+            "prior_precision=."
+        )
     most = math.log(len(values) / squares)
-    return math.exp(brentq(lambda t: math.exp(t) * squares - _determined(values, math.exp(t)), most - 200, most + 1))
+    return math.exp(
+        brentq(lambda t: math.exp(t) * squares - _determined(values, math.exp(t)), most - 200, most + 1)
+    )
 
 
 @jax.jit

@@ -119,10 +119,19 @@ class Distribution:
 
     @property
     def is_estimated(self) -> bool:
-        """Whether the information comes from draws. The others are normal, or natural exponential families."""
+        """Whether the information comes from draws.
+
+        The others are normal, or natural exponential families.
+        """
         import numpyro.distributions as dist
 
-        natural = (dist.Poisson, dist.Exponential, dist.BernoulliProbs, dist.BinomialLogits, dist.BinomialProbs)
+        natural = (
+            dist.Poisson,
+            dist.Exponential,
+            dist.BernoulliProbs,
+            dist.BinomialLogits,
+            dist.BinomialProbs,
+        )
         return not isinstance(self.own, (dist.Normal, *natural))
 
     def whitened(self, key: Array) -> Array:
@@ -132,7 +141,11 @@ class Distribution:
             draws = stop_gradient(self.own.sample(key, (DRAWS,)))
             return jnp.moveaxis(self.own.log_prob(draws), 0, -1) / DRAWS**0.5
         mean, variance = self.moments()
-        moving = [mean, jnp.broadcast_to(2**0.5 * self.own.scale, mean.shape)] if isinstance(self.own, dist.Normal) else [mean]
+        moving = (
+            [mean, jnp.broadcast_to(2**0.5 * self.own.scale, mean.shape)]
+            if isinstance(self.own, dist.Normal)
+            else [mean]
+        )
         return jnp.stack(moving, -1) * stop_gradient(jnp.where(variance == 0, 0, variance**-0.5))[..., None]
 
     def log_prob(self, targets: Array) -> Array:
@@ -143,7 +156,11 @@ class Distribution:
         return self.own.mean, self.own.variance
 
 
-_NAMED = {"categorical": Categorical, "bernoulli": Bernoulli, "gaussian": Gaussian}
+_NAMED: dict[str, Callable[[Array], Law]] = {
+    "categorical": Categorical,
+    "bernoulli": Bernoulli,
+    "gaussian": Gaussian,
+}
 
 
 def check_likelihood(likelihood: Likelihood) -> None:
@@ -162,19 +179,23 @@ def law_of(likelihood: Likelihood, outputs: PyTree) -> Law:
     law = _from_numpyro(likelihood(outputs)) if callable(likelihood) else _named(likelihood, outputs)
     if isinstance(law, Categorical) and (law.logits.ndim < 2 or law.logits.shape[-1] < 2):
         raise ValueError(
-            f"A categorical likelihood needs a logit for each class on the last axis, but the outputs have shape "
+            "A categorical likelihood needs a logit for each class on the last axis, but the outputs have "
+            "shape "
             f'{law.logits.shape}. For one logit an example, use likelihood="bernoulli".'
         )
     if not law.shape:
-        raise ValueError("The outputs have no axis of examples. `apply` takes a batch, and gives an output for each.")
+        raise ValueError(
+            "The outputs have no axis of examples. `apply` takes a batch, and gives an output for each."
+        )
     return law
 
 
 def _named(name: str, outputs: PyTree) -> Law:
     if not isinstance(outputs, jax.Array):
         raise TypeError(
-            f"With likelihood={name!r}, `apply` must return one array, not a {type(outputs).__name__}. Return the "
-            "logits or the means alone, or give likelihood= as a function from the outputs to a distribution."
+            f"With likelihood={name!r}, `apply` must return one array, not a {type(outputs).__name__}. "
+            "Return the logits or the means alone, or give likelihood= as a function from the outputs to "
+            "a distribution."
         )
     return _NAMED[name](outputs)
 

@@ -42,7 +42,9 @@ def natural_gradient(
     [1.0, 2.0]
     """
     check_count("max_iterations", max_iterations)
-    return optimiser(_Conjugate(max_iterations), apply, example_inputs, likelihood, l2, damping, context, seed)
+    return optimiser(
+        _Conjugate(max_iterations), apply, example_inputs, likelihood, l2, damping, context, seed
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +59,13 @@ class _Conjugate:
         diagonals = ((1 / point.examples.reshape(1, 1), leaf.reshape(1, -1) ** 2) for leaf in draw)
         return memory, typical_of(diagonals, point.network.parameters.size)
 
-    def solve(self, memory: tuple, point: Point, gradient: list[Array], damping: Array) -> tuple[tuple, list[Array]]:
+    def solve(
+        self, memory: tuple, point: Point, gradient: list[Array], damping: Array
+    ) -> tuple[tuple, list[Array]]:
         def product(v: list[Array]) -> list[Array]:
             return plus(point.pull(point.push(v) / point.examples), v, damping)
 
         tolerance = float(jnp.finfo(damping.dtype).eps) ** 0.7
-        return memory, jax.scipy.sparse.linalg.cg(product, gradient, tol=tolerance, maxiter=self.max_iterations)[0]
+        return memory, jax.scipy.sparse.linalg.cg(
+            product, gradient, tol=tolerance, maxiter=self.max_iterations
+        )[0]

@@ -17,6 +17,7 @@ from jaxest.nn._blocks import Block, Layout, lay_out
 from jaxest.nn._discovery import Site
 from jaxest.nn._likelihoods import Distribution, Law, Likelihood, check_likelihood, law_of
 from jaxest.nn._parameters import Parameters
+from jaxest.nn._sharding import gathered
 
 
 class Batch(NamedTuple):
@@ -40,15 +41,20 @@ def _is_list_of_numbers(node: Any) -> bool:
 
 
 def _as_array(given: Any) -> Array:
-    array = given if isinstance(given, jax.Array) else np.asarray(given)
+    array = gathered(given) if isinstance(given, jax.Array) else np.asarray(given)
     if isinstance(array, np.ndarray) and array.dtype.kind in "OUSMm":
-        raise TypeError(f"A batch holds values of type {array.dtype}. Convert them to numbers or integer codes.")
+        raise TypeError(
+            f"A batch holds values of type {array.dtype}. Convert them to numbers or integer codes."
+        )
     return array
 
 
 class Heads(NamedTuple):
     whitened: Array
-    """Shaped (examples, directions). The Fisher information summed over the batch is J'J, for its Jacobian."""
+    """Shaped (examples, directions).
+
+    The Fisher information summed over the batch is J'J, for its Jacobian.
+    """
     losses: Array
     """Each target's negative log-likelihood."""
     weights: Array
@@ -101,8 +107,11 @@ class Network:
         return self.structure.unflatten(evaluate(self.captured.program.closed, self.arguments(leaves)))
 
     def linearised(self, leaves: Sequence[Array]) -> tuple[Heads, Callable, Callable]:
-        """The heads; from a direction to the slopes of the whitened outputs and of the summed loss; and from a
-        cotangent of the whitened outputs to a gradient."""
+        """The heads, a product with their Jacobian, and one with its transpose.
+
+        The first gives the slopes of the whitened outputs and of the summed loss. The second takes a
+        cotangent of the whitened outputs.
+        """
 
         def moving(leaves: list[Array]) -> tuple[tuple[Array, Array], Heads]:
             heads = self(leaves)
@@ -111,7 +120,11 @@ class Network:
         value, transpose, heads = jax.vjp(moving, list(leaves), has_aux=True)
         # Transposing twice also serves a network with a `custom_vjp`, which has no forward mode.
         push = jax.vjp(lambda cotangents: transpose(cotangents)[0], value)[1]
-        return heads, lambda v: push(list(v))[0], lambda cotangent: transpose((cotangent, jnp.zeros_like(value[1])))[0]
+        return (
+            heads,
+            lambda v: push(list(v))[0],
+            lambda cotangent: transpose((cotangent, jnp.zeros_like(value[1])))[0],
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +143,9 @@ class Model:
         check_likelihood(self.likelihood)
 
     def outputs(self, params: PyTree, inputs: PyTree) -> PyTree:
-        return self.apply(params, inputs) if self.context is None else self.apply(params, inputs, self.context)
+        return (
+            self.apply(params, inputs) if self.context is None else self.apply(params, inputs, self.context)
+        )
 
     def on(self, params: PyTree, batch: Batch, key: Array) -> Network:
         parameters, leaves = Parameters.of(params)
@@ -147,7 +162,15 @@ class Model:
         closed, shapes = jax.make_jaxpr(heads, return_shape=True)(leaves, batch, keys)
         is_estimated = self.whiten is None and isinstance(laws[0], Distribution) and laws[0].is_estimated
         captured = capture_as_it_is(closed, with_literals=True)
-        return Network(captured, batch, keys, parameters, jax.tree.structure(shapes), is_estimated, self.whiten is not None)
+        return Network(
+            captured,
+            batch,
+            keys,
+            parameters,
+            jax.tree.structure(shapes),
+            is_estimated,
+            self.whiten is not None,
+        )
 
 
 def keys_for(batch: Batch, key: Array) -> Array:
@@ -160,7 +183,11 @@ def _in_precision(precision: Any, output: Array) -> Array:
 
 
 def _heads(law: Law, batch: Batch, key: Array, outputs: PyTree, precision: Any) -> Heads:
-    whitened, weights, targets = law.whitened(key).astype(precision), jnp.ones(law.shape, precision), batch.targets
+    whitened, weights, targets = (
+        law.whitened(key).astype(precision),
+        jnp.ones(law.shape, precision),
+        batch.targets,
+    )
     if batch.mask is not None:
         weights = _spread(batch.mask, law.shape).astype(precision)
         whitened = jnp.where(weights[..., None] != 0, whitened, 0) * jnp.sqrt(weights)[..., None]
@@ -169,7 +196,9 @@ def _heads(law: Law, batch: Batch, key: Array, outputs: PyTree, precision: Any) 
     if batch.mask is not None and targets.size % weights.size == 0:
         # A masked target may be NaN, or a label such as -100, and must not reach a derivative.
         counted = jnp.repeat(weights.ravel() != 0, targets.size // weights.size).reshape(targets.shape)
-        targets = jnp.where(counted, targets, jnp.broadcast_to(law.any_target, targets.shape).astype(targets.dtype))
+        targets = jnp.where(
+            counted, targets, jnp.broadcast_to(law.any_target, targets.shape).astype(targets.dtype)
+        )
     losses = jnp.where(weights != 0, -weights * law.log_prob(targets), 0).astype(precision)
     return Heads(whitened, losses, weights, outputs)
 
@@ -177,6 +206,12 @@ def _heads(law: Law, batch: Batch, key: Array, outputs: PyTree, precision: Any) 
 def _spread(mask: Array, shape: tuple[int, ...]) -> Array:
     """A mask's axes are the targets' first ones."""
     sizes = (*mask.shape, *[1] * len(shape))
-    if not mask.ndim or math.prod(sizes[len(shape) :]) != 1 or any(m not in (1, n) for m, n in zip(sizes, shape)):
-        raise ValueError(f"The mask has shape {mask.shape}, but must have the first axes of the targets, {shape}.")
+    if (
+        not mask.ndim
+        or math.prod(sizes[len(shape) :]) != 1
+        or any(m not in (1, n) for m, n in zip(sizes, shape))
+    ):
+        raise ValueError(
+            f"The mask has shape {mask.shape}, but must have the first axes of the targets, {shape}."
+        )
     return jnp.broadcast_to(mask.reshape(sizes[: len(shape)]), shape)

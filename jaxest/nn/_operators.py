@@ -24,11 +24,10 @@ from jaxest.nn._table import Layers
 
 LARGEST_DENSE = 10_000
 _LARGEST_DIRECT_SOLVE = 1000
-_static = functools.partial(dataclasses.field, metadata={"static": True})
 
 
 class Eigen(NamedTuple):
-    """A block's eigenvectors are products of one of the inputs' and one of the outputs'. None is the identity."""
+    """A block's eigenvectors are products of the inputs' and the outputs'. None is the identity."""
 
     inputs: Array | None
     outputs: Array | None
@@ -46,7 +45,13 @@ class Eigen(NamedTuple):
     def inverses(self, damping: Array) -> Array:
         """Without damping, an eigenvalue that is zero to rounding is left out, as in a pseudo-inverse."""
         is_rounded = self.inputs is not None or self.outputs is not None
-        floor = is_rounded * (damping == 0) * 4 * jnp.finfo(self.values.dtype).eps * self.values.max((1, 2), keepdims=True)
+        floor = (
+            is_rounded
+            * (damping == 0)
+            * 4
+            * jnp.finfo(self.values.dtype).eps
+            * self.values.max((1, 2), keepdims=True)
+        )
         return jnp.where(self.values + damping <= floor, 0, 1 / (self.values + damping))
 
 
@@ -67,13 +72,16 @@ def eigen_of(factors: Factors) -> Eigen:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Fisher(Result):
-    """A network's Fisher information per example. It is a pytree, and works under `jit`, `vmap` and `grad`."""
+    """A network's Fisher information per example.
+
+    It is a pytree, and works under `jit`, `vmap` and `grad`.
+    """
 
     examples: Array
     """How many it is the mean of."""
-    _layout: Layout = _static()
-    structure: str = _static()
-    _method: str = _static()
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+    structure: str = dataclasses.field(metadata={"static": True})
+    _method: str = dataclasses.field(metadata={"static": True})
 
     @abc.abstractmethod
     def _times(self, leaves: list[Array]) -> list[Array]: ...
@@ -96,7 +104,9 @@ class Fisher(Result):
         """inv(F + damping I) v. With no damping, a singular F gives the shortest solution."""
         check_size("damping", damping)
         parameters = self._layout.parameters
-        return parameters.build(self._solved(parameters.read(v, "v"), jnp.asarray(damping, parameters.precision)))
+        return parameters.build(
+            self._solved(parameters.read(v, "v"), jnp.asarray(damping, parameters.precision))
+        )
 
     def diagonal(self) -> PyTree:
         """The diagonal of this operator, shaped like the parameters."""
@@ -125,11 +135,19 @@ class Fisher(Result):
         return self.examples
 
     def _report(self) -> Report:
-        facts = [("Structure", self.structure), ("Examples", f"{int(self.examples):,}"), ("Method", self._method)]
+        facts = [
+            ("Structure", self.structure),
+            ("Examples", f"{int(self.examples):,}"),
+            ("Method", self._method),
+        ]
         table = self.layers._report()
         if self.structure in ("kfac", "ekfac"):
-            return dataclasses.replace(table, title="Fisher information per example", facts=[*facts, *table.facts])
-        return Report("Fisher information per example", facts, table.labels, {"shape": table.columns["shape"]})
+            return dataclasses.replace(
+                table, title="Fisher information per example", facts=[*facts, *table.facts]
+            )
+        return Report(
+            "Fisher information per example", facts, table.labels, {"shape": table.columns["shape"]}
+        )
 
 
 def check_fisher(given: Any) -> None:
@@ -203,7 +221,8 @@ class FullFisher(Fisher):
         solution, left = _iterated(self, leaves, damping)
         if not is_traced(left) and not left <= jnp.finfo(left.dtype).eps ** (1 / 3):
             raise ValueError(
-                f"Conjugate gradients left a relative residual of {float(left):.1e}, so F + damping I is too near "
+                f"Conjugate gradients left a relative residual of {float(left):.1e}, so F + damping I is "
+                "too near "
                 'to singular for this precision. Raise the damping, or use structure="ekfac".'
             )
         return solution
@@ -216,12 +235,16 @@ class FullFisher(Fisher):
     def _in_blocks(self) -> BlockFisher:
         matrix = self.to_dense()[None]
         eigen = eigen_of(Factors(jnp.ones((1, 1), matrix.dtype), matrix))
-        return BlockFisher(self.examples, as_one_block(self._layout.parameters), self.structure, self._method, [eigen], None)
+        return BlockFisher(
+            self.examples, as_one_block(self._layout.parameters), self.structure, self._method, [eigen], None
+        )
 
 
 def _summed_over(fn: Callable[[Network], PyTree], networks: Sequence[Network]) -> PyTree:
     """For batches of one shape, which share a program and its closure."""
-    data = jax.tree.map(lambda *leaves: jnp.stack(leaves), *((network.batch, network.keys) for network in networks))
+    data = jax.tree.map(
+        lambda *leaves: jnp.stack(leaves), *((network.batch, network.keys) for network in networks)
+    )
     return summed(lambda one: fn(dataclasses.replace(networks[0], batch=one[0], keys=one[1])), data)
 
 
@@ -233,7 +256,9 @@ def _iterated(fisher: Fisher, leaves: list[Array], damping: Array) -> tuple[list
     tolerance = float(jnp.finfo(damping.dtype).eps) ** 0.75
     solution = jax.scipy.sparse.linalg.cg(product, leaves, tol=tolerance, maxiter=10_000)[0]
     left = plus(product(solution), leaves, -1)
-    return solution, jnp.sqrt(inner(left, left) / jnp.maximum(inner(leaves, leaves), jnp.finfo(damping.dtype).tiny))
+    return solution, jnp.sqrt(
+        inner(left, left) / jnp.maximum(inner(leaves, leaves), jnp.finfo(damping.dtype).tiny)
+    )
 
 
 @compiled

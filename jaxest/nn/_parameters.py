@@ -14,7 +14,10 @@ from jaxest._arrays import Array, PyTree
 
 @dataclasses.dataclass(frozen=True)
 class Parameters:
-    """The floating-point leaves of a pytree. Its other leaves, such as counters and functions, are not trained."""
+    """The floating-point leaves of a pytree.
+
+    Its other leaves, such as counters and functions, are not trained.
+    """
 
     structure: Any
     places: tuple[int, ...]
@@ -27,7 +30,9 @@ class Parameters:
         keyed, structure = jax.tree.flatten_with_path(params)
         places = tuple(_trained([leaf for _, leaf in keyed]))
         if not places:
-            raise TypeError("The parameters hold no floating-point array. Pass the pytree that `apply` takes first.")
+            raise TypeError(
+                "The parameters hold no floating-point array. Pass the pytree that `apply` takes first."
+            )
         names = (jax.tree_util.keystr(keyed[i][0], simple=True, separator=".") for i in places)
         leaves = [jnp.asarray(keyed[i][1]) for i in places]
         return cls(
@@ -50,7 +55,9 @@ class Parameters:
     def read(self, tree: PyTree, name: str) -> list[Array]:
         """The leaves of a pytree that is shaped like the parameters, in the curvature's precision."""
         found = jax.tree.leaves(tree)
-        leaves = [found[i] for i in (range(len(found)) if len(found) == len(self.places) else _trained(found))]
+        leaves = [
+            found[i] for i in (range(len(found)) if len(found) == len(self.places) else _trained(found))
+        ]
         if len(leaves) != len(self.places):
             raise ValueError(
                 f"{name} has {len(leaves)} arrays, but the parameters have {len(self.places)}. "
@@ -58,7 +65,9 @@ class Parameters:
             )
         for leaf, shape, label in zip(leaves, self.shapes, self.names):
             if np.shape(leaf) != shape:
-                raise ValueError(f"{name} has shape {np.shape(leaf)} at `{label}`, where the parameter has {shape}.")
+                raise ValueError(
+                    f"{name} has shape {np.shape(leaf)} at `{label}`, where the parameter has {shape}."
+                )
         return [jnp.asarray(leaf, self.precision) for leaf in leaves]
 
     def build(self, leaves: Sequence[Array], rest: PyTree = None, *, cast: bool = True) -> PyTree:
@@ -75,7 +84,11 @@ def _trained(leaves: Sequence[Any]) -> list[int]:
     return [
         i
         for i, leaf in enumerate(leaves)
-        if (jnp.issubdtype(leaf.dtype, jnp.floating) if hasattr(leaf, "dtype") else isinstance(leaf, float) and not is_module)
+        if (
+            jnp.issubdtype(leaf.dtype, jnp.floating)
+            if hasattr(leaf, "dtype")
+            else isinstance(leaf, float) and not is_module
+        )
     ]
 
 

@@ -35,28 +35,36 @@ def by_example(heads: Heads) -> Array:
     """The outputs, with a row for each example."""
     count, leaves = len(heads.weights), jax.tree.leaves(heads.outputs)
     if any(leaf.shape[:1] != (count,) for leaf in leaves):
-        raise ValueError("To predict, every output needs the examples on its first axis. Broadcast those that they share.")
+        raise ValueError(
+            "To predict, every output needs the examples on its first axis. Broadcast those that they share."
+        )
     rows = jnp.concatenate([leaf.reshape(count, -1) for leaf in leaves], 1)
     if rows.shape[1] > _MOST_OUTPUTS:
         raise ValueError(
-            f"An example has {rows.shape[1]:,} outputs, and their covariance is formed for up to {_MOST_OUTPUTS:,}. "
-            "Run the network at parameters from .sample() instead."
+            f"An example has {rows.shape[1]:,} outputs, and their covariance is formed for up to "
+            f"{_MOST_OUTPUTS:,}. Run the network at parameters from .sample() instead."
         )
     return rows
 
 
-def predictive(network: Network, leaves: Sequence[Array], likelihood: Likelihood, covariance: Array, key: Array) -> Predictive:
-    """The target's moments are averaged over quasi-random outputs, which have exactly the right two moments."""
+def predictive(
+    network: Network, leaves: Sequence[Array], likelihood: Likelihood, covariance: Array, key: Array
+) -> Predictive:
+    """Averages over quasi-random outputs, which have exactly the right mean and covariance."""
     from scipy.stats import qmc
 
     size, rng = covariance.shape[1], np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    half = qmc.MultivariateNormalQMC(np.zeros(size), rng=rng).random(max(_POINTS // 2, 2 << (size - 1).bit_length()))
+    half = qmc.MultivariateNormalQMC(np.zeros(size), rng=rng).random(
+        max(_POINTS // 2, 2 << (size - 1).bit_length())
+    )
     points = np.concatenate([half, -half])
     points = points @ np.linalg.inv(np.linalg.cholesky(points.T @ points / len(points))).T
     outputs, se, roots = _spread(network, leaves, covariance)
 
     def moments(point: Array) -> tuple[Array, Array]:
-        return law_of(likelihood, jax.tree.map(jnp.add, outputs, _shaped(einsum("ncd,d->nc", roots, point), outputs))).moments()
+        return law_of(
+            likelihood, jax.tree.map(jnp.add, outputs, _shaped(einsum("ncd,d->nc", roots, point), outputs))
+        ).moments()
 
     # Taken about the middle, so that a large mean does not round the variance away.
     middle = law_of(likelihood, outputs).moments()[0]
@@ -78,4 +86,4 @@ def _spread(network: Network, leaves: Sequence[Array], covariance: Array) -> tup
 def _shaped(rows: Array, outputs: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(outputs)
     parts = jnp.split(rows, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1], 1)
-    return structure.unflatten(part.reshape(leaf.shape) for part, leaf in zip(parts, leaves))
+    return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)])

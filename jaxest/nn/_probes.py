@@ -28,17 +28,23 @@ def probed(
 ) -> Callable[[Array], tuple[dict[Site, PyTree], list[Array]]]:
     """From a cotangent of the whitened outputs to each site's summary, and the gradient."""
     closed, precision = network.captured.program.closed, network.parameters.precision
-    readers = {site: functools.partial(_read, site, summary, precision) for site, summary in summaries.items()}
+    readers = {
+        site: functools.partial(_read, site, summary, precision) for site, summary in summaries.items()
+    }
 
     def whitened(probes: list[PyTree], leaves: list[Array]) -> Array:
         inputs = [*closed.consts, *network.arguments(leaves)]
         return _Pass(readers).run(closed.jaxpr, inputs, dict(zip(readers, probes)), 0)[0]
 
-    pull = jax.vjp(whitened, [_blank(site, read, precision) for site, read in readers.items()], list(leaves))[1]
+    pull = jax.vjp(whitened, [_blank(site, read, precision) for site, read in readers.items()], list(leaves))[
+        1
+    ]
 
     def backward(cotangent: Array) -> tuple[dict[Site, PyTree], list[Array]]:
         found, gradient = pull(cotangent)
-        return {site: jax.tree.map(functools.partial(_unstacked, site), one) for site, one in zip(readers, found)}, gradient
+        return {
+            site: jax.tree.map(functools.partial(_unstacked, site), one) for site, one in zip(readers, found)
+        }, gradient
 
     return backward
 
@@ -49,7 +55,9 @@ def _read(site: Site, summary: Summary, precision: Any, x: Array, g: Array) -> P
     if use.inputs is None:
         return summary(None, use.outputs.arrange(site.view.gain * x.astype(precision) * g))
     a = use.activations(x)
-    return summary(a if use.kind == "embedding" else a.astype(precision), use.outputs.arrange(site.view.gain * g))
+    return summary(
+        a if use.kind == "embedding" else a.astype(precision), use.outputs.arrange(site.view.gain * g)
+    )
 
 
 def _layers(site: Site) -> list[int]:
@@ -98,7 +106,9 @@ class _Pass:
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
         return run(jaxpr.eqns, known, jaxpr.outvars, rule)
 
-    def _tapped(self, eqn: JaxprEqn, probes: dict[Site, PyTree], operands: dict[JaxprEqn, list[Array]]) -> list[Array]:
+    def _tapped(
+        self, eqn: JaxprEqn, probes: dict[Site, PyTree], operands: dict[JaxprEqn, list[Array]]
+    ) -> list[Array]:
         values = list(operands[eqn])
         for site in (site for site in probes if site.use.inputs is None):
             # Broadcast first, so that the gradient is not yet summed over the positions.
@@ -111,27 +121,43 @@ class _Pass:
             output = _tap(self.readers[site], output, values[1 - site.use.operand], probes[site])
         return [output]
 
-    def _enter(self, eqn: JaxprEqn, values: list[Array], probes: dict[Site, PyTree], depth: int) -> list[Array]:
+    def _enter(
+        self, eqn: JaxprEqn, values: list[Array], probes: dict[Site, PyTree], depth: int
+    ) -> list[Array]:
         def body(branch: int, inputs: Sequence[Array], probes: dict[Site, PyTree] = probes) -> list[Array]:
             own = {site: probe for site, probe in probes.items() if site.view.path[depth].branch == branch}
-            closed = eqn.params["branches"][branch] if "branches" in eqn.params else eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            closed = (
+                eqn.params["branches"][branch]
+                if "branches" in eqn.params
+                else eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            )
             return self.run(bodies(eqn)[branch][0], [*getattr(closed, "consts", ()), *inputs], own, depth + 1)
 
         match eqn.primitive.name:
             case "remat2":
                 return jax.checkpoint(functools.partial(body, 0), policy=eqn.params["policy"])(values)
             case "cond":
-                return lax.switch(values[0], [functools.partial(body, i) for i in range(len(bodies(eqn)))], values[1:])
+                return lax.switch(
+                    values[0], [functools.partial(body, i) for i in range(len(bodies(eqn)))], values[1:]
+                )
             case "scan":
                 carried, scanned = scan_layout(eqn)
                 stacked = [site for site in probes if site.view.path[depth].stride is not None]
 
-                def step(carry: list[Array], sliced: tuple[list[Array], list[PyTree]]) -> tuple[list[Array], list[Array]]:
-                    outputs = body(0, [*values[: carried.start], *carry, *sliced[0]], probes | dict(zip(stacked, sliced[1])))
+                def step(
+                    carry: list[Array], sliced: tuple[list[Array], list[PyTree]]
+                ) -> tuple[list[Array], list[Array]]:
+                    outputs = body(
+                        0,
+                        [*values[: carried.start], *carry, *sliced[0]],
+                        probes | dict(zip(stacked, sliced[1])),
+                    )
                     return outputs[: len(carry)], outputs[len(carry) :]
 
                 options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-                carry, rest = lax.scan(step, values[carried], (values[scanned], [probes[s] for s in stacked]), **options)
+                carry, rest = lax.scan(
+                    step, values[carried], (values[scanned], [probes[s] for s in stacked]), **options
+                )
                 return [*carry, *rest]
         return body(0, values)
 

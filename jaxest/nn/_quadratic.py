@@ -43,7 +43,10 @@ def gram_of(first: PyTree, second: PyTree) -> Array:
 
 
 class Record(NamedTuple):
-    """How well steps carry over. The model sees only its own batch, on which even pure noise looks like progress."""
+    """How well steps carry over.
+
+    The model sees only its own batch, on which even pure noise looks like progress.
+    """
 
     expected: Array
     """The running mean of the fall in the loss that steps promised on their own batches."""
@@ -70,7 +73,9 @@ class Record(NamedTuple):
 
 def adapted(damping: Array, ratio: Array, typical: Array, is_noisy: Array) -> Array:
     """By Levenberg and Marquardt's rule. `typical` is an eigenvalue of the Fisher information."""
-    factor = jnp.select([ratio < 0, ratio < 0.25, abs(ratio - 1) < 0.01, ratio > 0.75], [4, 1.5, 0.5, 0.9], 1)
+    factor = jnp.select(
+        [ratio < 0, ratio < 0.25, abs(ratio - 1) < 0.01, ratio > 0.75], [4, 1.5, 1 / 3, 0.9], 1
+    )
     eps = jnp.finfo(damping.dtype).eps
     floor = typical * jnp.where(is_noisy, _NOISE_FLOOR, eps**2)
     return jnp.clip(damping * factor, floor, typical / eps).astype(damping.dtype)
@@ -82,5 +87,8 @@ def backed_off(ratio: Array) -> Array:
 
 
 def typical_of(diagonals: Iterable[tuple[Array, Array]], size: int) -> Array:
-    """Of a diagonal that is given as stacks of outer products. Unlike the mean, a few huge entries do not set it."""
+    """Of a diagonal that is given as stacks of outer products.
+
+    Unlike the mean, a few huge entries do not set it.
+    """
     return (sum(((a**0.25).sum(1) * (g**0.25).sum(1)).sum() for a, g in diagonals) / size) ** 4

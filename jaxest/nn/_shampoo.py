@@ -32,12 +32,14 @@ class ShampooState(NamedTuple):
     axes: list[Axes]
 
 
-def shampoo(learning_rate: optax.ScalarOrSchedule, *, refresh_every: int = 10) -> optax.GradientTransformation:
+def shampoo(
+    learning_rate: optax.ScalarOrSchedule, *, refresh_every: int = 10
+) -> optax.GradientTransformation:
     """Shampoo (Gupta, Koren and Singer, 2018), as a plain Optax optimiser.
 
     Each of a parameter's k axes multiplies the averaged gradient by its running second moment to the power
-    -1/2k. Each parameter's step then gets the length of Adam's, so Adam's learning rates carry over. A gradient
-    that is not finite gives no step, and adds one to `state.skipped`.
+    -1/2k. Each parameter's step then gets the length of Adam's, so Adam's learning rates carry over. A
+    gradient that is not finite gives no step, and adds one to `state.skipped`.
 
     Args:
         learning_rate: A number, or a schedule of the steps taken.
@@ -75,7 +77,9 @@ def shampoo(learning_rate: optax.ScalarOrSchedule, *, refresh_every: int = 10) -
             for mean, own, adam_step, given in zip(adam_state.mu, roots, adam_steps, jax.tree.leaves(grads))
         ]
         after = ShampooState(state.count + 1, state.skipped, adam_state, list(map(Axes, moments, roots)))
-        return unless_finite(all_finite((steps, after)), jax.tree.structure(grads).unflatten(steps), after, state)
+        return unless_finite(
+            all_finite((steps, after)), jax.tree.unflatten(jax.tree.structure(grads), steps), after, state
+        )
 
     return optax.GradientTransformation(init, update)
 
@@ -87,11 +91,17 @@ def _widened(tree: PyTree) -> list[Array]:
 def _blank(leaf: Array) -> dict[int, Array]:
     """A vector keeps Adam's step, since its one matrix would be estimated from one gradient a step."""
     long = {axis: n for axis, n in enumerate(leaf.shape) if n > 1}
-    return {axis: jnp.zeros((n, n), leaf.dtype) for axis, n in long.items() if len(long) > 1 and n <= LARGEST_FACTOR}
+    return {
+        axis: jnp.zeros((n, n), leaf.dtype)
+        for axis, n in long.items()
+        if len(long) > 1 and n <= LARGEST_FACTOR
+    }
 
 
 def _updated(moments: dict[int, Array], gradient: Array) -> dict[int, Array]:
-    rows = {axis: jnp.moveaxis(gradient, axis, 0).reshape(len(moment), -1) for axis, moment in moments.items()}
+    rows = {
+        axis: jnp.moveaxis(gradient, axis, 0).reshape(len(moment), -1) for axis, moment in moments.items()
+    }
     return {axis: _KEPT * moments[axis] + einsum("ip,jp->ij", row, row) for axis, row in rows.items()}
 
 

@@ -27,7 +27,10 @@ class Subspace(NamedTuple):
 
 
 class _Side(NamedTuple):
-    """A factor's eigenvalues, falling. A diagonal factor has the order of its entries in place of eigenvectors."""
+    """A factor's eigenvalues, falling.
+
+    A diagonal factor has the order of its entries in place of eigenvectors.
+    """
 
     values: Array
     vectors: Array
@@ -62,7 +65,7 @@ class _Matrix(NamedTuple):
     def shares(self) -> Array:
         """Of the trace, that the best 1, 2, ... directions of one side hold."""
         rank = min(len(self.inputs.values), len(self.outputs.values))
-        held = [np.cumsum(side.values)[:rank] / (side.values.sum() or np.nan) for side in self[:2]]  # type: ignore[attr-defined]
+        held = [np.cumsum(side.values)[:rank] / (side.values.sum() or np.nan) for side in self[:2]]
         return np.nan_to_num(np.maximum(*held), nan=1.0)
 
 
@@ -86,7 +89,10 @@ class Spectra(Result):
         """For each layer, the least rank of an adapter whose range can hold this share of the information."""
         if not 0 < share <= 1:
             raise ValueError(f"share= is between 0 and 1, such as 0.9, not {share!r}.")
-        return {name: 1 + int((matrix.shares[:-1] < share - 1e-12).sum()) for name, matrix in self._matrices.items()}
+        return {
+            name: 1 + int((matrix.shares[:-1] < share - 1e-12).sum())
+            for name, matrix in self._matrices.items()
+        }
 
     def subspace(self, layer: str, rank: int) -> Subspace:
         """The directions of the layer's inputs, and of its outputs, that the predictions depend on most."""
@@ -97,13 +103,18 @@ class Spectra(Result):
         return Subspace(matrix.inputs.leading(rank), matrix.outputs.leading(rank))
 
     def low_rank(self, update: PyTree, rank: int) -> PyTree:
-        """Gives each matrix of `update` this rank, with the least error in the Fisher norm. The rest stays."""
+        """Gives each matrix of `update` this rank, with the least error in the Fisher norm.
+
+        The rest stays.
+        """
         check_count("rank", rank)
         layout = self._layout
         blocks = [np.array(block) for block in layout.take(layout.parameters.read(update, "update"))]
         for inputs, outputs, block, number in self._matrices.values():
             own = blocks[block][number, : len(inputs.values)]
-            left, values, right = np.linalg.svd(outputs.power(0.5, inputs.power(0.5, own).T).T, full_matrices=False)
+            left, values, right = np.linalg.svd(
+                outputs.power(0.5, inputs.power(0.5, own).T).T, full_matrices=False
+            )
             own[:] = inputs.power(-0.5, (left * values)[:, :rank]) @ outputs.power(-0.5, right[:rank].T).T
         return layout.parameters.build(layout.put(blocks))
 
@@ -118,7 +129,7 @@ class Spectra(Result):
         }
 
     def summary(self) -> "pd.DataFrame":
-        """A row for each matrix: its size, its trace, its largest eigenvalue, and `ranks` for 50%, 90% and 99%."""
+        """Each matrix's size, trace and largest eigenvalue, and its `ranks` for 50%, 90% and 99%."""
         import pandas as pd
 
         return pd.DataFrame(self._columns(), index=list(self._matrices))
@@ -126,9 +137,19 @@ class Spectra(Result):
     def plot(self, ax: Any = None) -> Any:
         """The share of each layer's information against the rank."""
         most = max(len(matrix.shares) for matrix in self._matrices.values())
-        shares = [np.pad(m.shares, (0, most - len(m.shares)), constant_values=np.nan) for m in self._matrices.values()]
+        shares = [
+            np.pad(m.shares, (0, most - len(m.shares)), constant_values=np.nan)
+            for m in self._matrices.values()
+        ]
         labels = list(self._matrices) if len(shares) <= 20 else []
-        ax = plots.lines(ax, np.arange(1, most + 1), np.transpose(shares), "rank", "share of the information", labels=labels)
+        ax = plots.lines(
+            ax,
+            np.arange(1, most + 1),
+            np.transpose(shares),
+            "rank",
+            "share of the information",
+            labels=labels,
+        )
         ax.set_xscale("log", base=2)
         ax.xaxis.set_major_formatter("{x:g}")
         return ax
@@ -138,10 +159,12 @@ class Spectra(Result):
 
     def _report(self) -> Report:
         columns = {
-            name.replace("_", " ") + "%" * name.startswith("rank"): [f"{v:.3g}" if isinstance(v, float) else str(v) for v in values]
+            name.replace("_", " ") + "%" * name.startswith("rank"): [
+                f"{v:.3g}" if isinstance(v, float) else str(v) for v in values
+            ]
             for name, values in self._columns().items()
         }
-        note = "A rank is the fewest directions of the inputs, or of the outputs, that hold that share of the trace."
+        note = "A rank is the fewest input or output directions that hold that share of the trace."
         return Report("Spectra of the Fisher information", [], list(self._matrices), columns, [note])
 
 
@@ -159,7 +182,9 @@ def spectra(fisher: Fisher) -> Spectra:
     """
     check_fisher(fisher)
     if not isinstance(fisher, BlockFisher) or fisher._factors is None:
-        raise ValueError(f'Spectra need Kronecker factors. Use structure="kfac" in place of {fisher.structure!r}.')
+        raise ValueError(
+            f'Spectra need Kronecker factors. Use structure="kfac" in place of {fisher.structure!r}.'
+        )
     layout, matrices = fisher._layout, {}
     for i, (name, block, factors) in enumerate(zip(layout.names, layout.blocks, fisher._factors)):
         count, inputs, _ = block.weights.shape
@@ -168,5 +193,7 @@ def spectra(fisher: Fisher) -> Spectra:
             label = name if count == 1 else f"{name}[{number}]"
             matrices[label] = _Matrix(_Side.of(a[(slice(inputs),) * a.ndim]), _Side.of(g), i, number)
     if not matrices:
-        raise ValueError("No weight matrix was found. Print `fisher.layers` to see how each parameter is treated.")
+        raise ValueError(
+            "No weight matrix was found. Print `fisher.layers` to see how each parameter is treated."
+        )
     return Spectra(layout, matrices)

@@ -30,7 +30,12 @@ class Layers(Result):
         """The parameters that get only a diagonal, each with the reason."""
         layout = self._layout
         names = layout.parameters.names
-        return {names[leaf]: why for block, why in zip(layout.blocks, layout.reasons) if why for leaf in block.leaves}
+        return {
+            names[leaf]: why
+            for block, why in zip(layout.blocks, layout.reasons)
+            if why
+            for leaf in block.leaves
+        }
 
     def summary(self) -> "pd.DataFrame":
         """A row for each parameter, with its `shape`, its `layer` and its `curvature`."""
@@ -60,7 +65,9 @@ class Layers(Result):
         notes = [f"Diagonal only: `{name}`, which {reason}." for name, reason in fallbacks.items()]
         too_wide = [any(block.is_full) and max(block.shape[1:]) > LARGEST_FACTOR for block in layout.blocks]
         if any(too_wide):
-            notes.append(f"A side of over {LARGEST_FACTOR:,} has a diagonal factor: {quoted(layout.names, too_wide)}.")
+            notes.append(
+                f"A side of over {LARGEST_FACTOR:,} has a diagonal factor: {quoted(layout.names, too_wide)}."
+            )
         shapes = dict(zip(layout.parameters.names, layout.parameters.shapes))
         diagonal = sum(math.prod(shapes[name]) for name in fallbacks)
         facts = [("Parameters", f"{layout.parameters.size:,}, of which {diagonal:,} have only a diagonal")]

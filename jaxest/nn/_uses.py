@@ -59,6 +59,7 @@ class Use:
 
 def matrix_use(eqn: JaxprEqn, operand: int, window: Window) -> Use | None:
     """The use as a dense layer, a convolution or an embedding, if it is one."""
+    use: Use | None = None
     match eqn.primitive.name, operand:
         case "dot_general", _:
             use = _dense(eqn, operand, window)
@@ -66,8 +67,6 @@ def matrix_use(eqn: JaxprEqn, operand: int, window: Window) -> Use | None:
             use = _convolution(eqn, window)
         case "gather", 0:
             use = _embedding(eqn, window)
-        case _:
-            use = None
     return None if use is None or use.matrices.repeats else use
 
 
@@ -76,7 +75,9 @@ def entrywise_use(kind: str, eqn: JaxprEqn, operand: int, window: Window) -> Use
     parts = window.with_axes((part,) for part in window.parts)
     positions = [i for i, (_, stride) in enumerate(window.parts) if stride == 0]
     features = _in_stored_order(parts, _others(len(parts.axes), positions))
-    return Use(kind, eqn, operand, parts.grouped([], [], features), Roles(parts.shape, [], positions, features))
+    return Use(
+        kind, eqn, operand, parts.grouped([], [], features), Roles(parts.shape, [], positions, features)
+    )
 
 
 def _dense(eqn: JaxprEqn, operand: int, window: Window) -> Use:
@@ -142,10 +143,17 @@ def _patches(eqn: JaxprEqn, x: Array) -> Array:
     params = eqn.params
     (batch, channel, *space), kernel_axes, output_axes = params["dimension_numbers"]
     margins = [(*edges, gap - 1) for edges, gap in zip(params["padding"], params["lhs_dilation"])]
-    x = lax.pad(x.transpose([batch, *space, channel]), jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    x = lax.pad(
+        x.transpose([batch, *space, channel]), jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)]
+    )
     for i in reversed(range(len(space))):
-        places, taps = aval(eqn.outvars[0]).shape[output_axes[2 + i]], aval(eqn.invars[1]).shape[kernel_axes[2 + i]]
-        index = np.add.outer(np.arange(places) * params["window_strides"][i], np.arange(taps) * params["rhs_dilation"][i])
+        places, taps = (
+            aval(eqn.outvars[0]).shape[output_axes[2 + i]],
+            aval(eqn.invars[1]).shape[kernel_axes[2 + i]],
+        )
+        index = np.add.outer(
+            np.arange(places) * params["window_strides"][i], np.arange(taps) * params["rhs_dilation"][i]
+        )
         x = jnp.take(x, index, 1 + i, mode="clip")
     return x
 
@@ -153,7 +161,11 @@ def _patches(eqn: JaxprEqn, x: Array) -> Array:
 def _looked_up(eqn: JaxprEqn) -> list[int]:
     """The columns of a gather's indices that choose something."""
     shape, sizes = aval(eqn.invars[0]).shape, eqn.params["slice_sizes"]
-    return [i for i, axis in enumerate(eqn.params["dimension_numbers"].start_index_map) if sizes[axis] < shape[axis]]
+    return [
+        i
+        for i, axis in enumerate(eqn.params["dimension_numbers"].start_index_map)
+        if sizes[axis] < shape[axis]
+    ]
 
 
 def _embedding(eqn: JaxprEqn, window: Window) -> Use | None:

@@ -127,7 +127,7 @@ def test_whole_frame_can_be_scanned_over():
 
 
 def test_beta_from_equal_shapes():
-    """JAX's betaln has wrong second derivatives where its arguments are equal."""
+    """The two arguments of betaln start equal, where its branches meet."""
     y = np.array([0.2, 0.35, 0.5, 0.65, 0.8])
     fit = jx.mle(lambda p, y: stats.beta.logpdf(y, p[0], p[1]), jx.positive([1.0, 1.0]), y)
     a, b = scipy.stats.beta.fit(y, floc=0, fscale=1)[:2]

@@ -1,4 +1,6 @@
-"""Small networks of every layer kind in every framework, and their Fisher information from dense Jacobians."""
+"""Small networks of every layer kind in every framework, and their dense Fisher information."""
+
+import itertools
 
 import equinox as eqx
 import flax.linen as linen
@@ -25,14 +27,19 @@ def tokens(*shape):
 def dense_fisher(apply, params, x, likelihood="categorical"):
     """The mean of J' H J, with H written out."""
     flat, unravel = ravel_pytree(params)
-    z, jacobian = map(np.asarray, jax.jit(lambda f: (apply(unravel(f), x), jax.jacrev(lambda f: apply(unravel(f), x))(f)))(flat))
+    z, jacobian = map(
+        np.asarray,
+        jax.jit(lambda f: (apply(unravel(f), x), jax.jacrev(lambda f: apply(unravel(f), x))(f)))(flat),
+    )
     count, z = len(z), z.reshape(-1, z.shape[-1] if likelihood == "categorical" else 1)
     jacobian = jacobian.reshape(*z.shape, -1)
     if likelihood == "categorical":
         p = np.exp(z) / np.exp(z).sum(1, keepdims=True)
         middle = p[:, :, None] * (np.eye(z.shape[1]) - p[:, None])
     else:
-        middle = (np.ones_like(z) if likelihood == "gaussian" else np.exp(z) / (1 + np.exp(z)) ** 2)[..., None]
+        middle = (np.ones_like(z) if likelihood == "gaussian" else np.exp(z) / (1 + np.exp(z)) ** 2)[
+            ..., None
+        ]
     return np.einsum("nci,ncd,ndj->ij", jacobian, middle, jacobian, optimize=True) / count
 
 
@@ -125,7 +132,9 @@ class Residual(linen.Module):
 class LinenStack(linen.Module):
     @linen.compact
     def __call__(self, x):
-        stack = linen.scan(linen.remat(Residual), variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        stack = linen.scan(
+            linen.remat(Residual), variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+        )
         return stack()(x, None)[0]
 
 
@@ -152,5 +161,6 @@ def mlp(params, x):
 def mlp_params(*sizes, seed=0, dtype=np.float32):
     rng = np.random.default_rng(seed)
     return [
-        (jnp.asarray(rng.normal(size=(m, n)) / m**0.5, dtype), jnp.zeros(n, dtype)) for m, n in zip(sizes, sizes[1:])
+        (jnp.asarray(rng.normal(size=(m, n)) / m**0.5, dtype), jnp.zeros(n, dtype))
+        for m, n in itertools.pairwise(sizes)
     ]

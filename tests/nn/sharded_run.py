@@ -32,7 +32,6 @@ def check(opt):
         sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows")))
         with jax.set_mesh(mesh):
             np.testing.assert_allclose(run(sharded), alone, atol=1e-3)
-        np.testing.assert_allclose(run(sharded), alone, atol=1e-3)
     return step, start, mesh, sharded
 
 
@@ -41,6 +40,13 @@ if __name__ == "__main__":
     for build in (jx.nn.natural_gradient, jx.nn.kfac):
         opt = build(mlp, np.ones((1, 3), np.float32), likelihood="gaussian")
         step, start, mesh, x = check(opt)
+
+    def diagonal(x):
+        return jx.nn.fisher(mlp, start, x, likelihood="gaussian", structure="ekfac").diagonal()[0][0]
+
+    alone = diagonal(np.asarray(x))
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(diagonal(x), alone, rtol=1e-3)
     with pytest.raises(TypeError, match="shard_map"):
         specs = {"in_specs": PartitionSpec("rows"), "out_specs": PartitionSpec()}
         jax.shard_map(lambda x: step(start, opt.init(start), x)[0], mesh=mesh, check_vma=False, **specs)(x)

@@ -38,7 +38,9 @@ def test_every_kind_of_layer_is_exact_for_one_example(framework):
     table = layers.summary()
     assert not layers.fallbacks
     assert sorted(table["layer"]) == ["bias"] * 3 + ["convolution", "dense", "embedding", "scale"]
-    assert {"Kronecker diag 5 by 3", "Kronecker 7 by 2", "Kronecker 3 by 3", "full 3"} <= set(table["curvature"])
+    assert {"Kronecker diag 5 by 3", "Kronecker 7 by 2", "Kronecker 3 by 3", "full 3"} <= set(
+        table["curvature"]
+    )
     assert table["curvature"].str.startswith("with").sum() == 2
 
 
@@ -64,7 +66,12 @@ def sliced(p, x):
 
 
 def scanned(p, x):
-    return lax.scan(jax.checkpoint(lambda h, own: (jnp.tanh(h @ own[0] + own[1]), None)), x, (p["w"], p["b"]), reverse=True)[0]
+    return lax.scan(
+        jax.checkpoint(lambda h, own: (jnp.tanh(h @ own[0] + own[1]), None)),
+        x,
+        (p["w"], p["b"]),
+        reverse=True,
+    )[0]
 
 
 def branched(p, x):
@@ -72,18 +79,30 @@ def branched(p, x):
 
 
 ONE_POSITION = {
-    "einsum": (lambda p, x: jnp.einsum("bhd,dho->bo", jnp.einsum("bi,hid->bhd", x, p["u"]), p["v"]), draws(u=(2, 3, 2), v=(2, 2, 3))),
-    "heads": (lambda p, x: jnp.einsum("hio,bhi->bho", p["w"], nets.two_places(x)).prod(1), draws(w=(2, 3, 3))),
+    "einsum": (
+        lambda p, x: jnp.einsum("bhd,dho->bo", jnp.einsum("bi,hid->bhd", x, p["u"]), p["v"]),
+        draws(u=(2, 3, 2), v=(2, 2, 3)),
+    ),
+    "heads": (
+        lambda p, x: jnp.einsum("hio,bhi->bho", p["w"], nets.two_places(x)).prod(1),
+        draws(w=(2, 3, 3)),
+    ),
     "gains": (lambda p, x: (x @ (p["w"] / jnp.sqrt(3.0) + 1)) * 0.3 - 2 * -p["b"], draws(w=(3, 3), b=(3,))),
     "merged gains": (lambda p, x: ((p["w"] * 0.4) @ x.T).T * 0.3 + 2 * p["b"], draws(w=(3, 3), b=(3,))),
     "sum(w * x)": (lambda p, x: jnp.sum(p["w"] * x[:, None], -1) + p["b"], draws(w=(4, 3), b=(4,))),
-    "curved scales": (lambda p, x: x * jnp.exp(p["s"]) / (2 + p["t"] ** 2) * (1 + p["u"]), draws(s=(3,), t=(3,), u=(3,))),
+    "curved scales": (
+        lambda p, x: x * jnp.exp(p["s"]) / (2 + p["t"] ** 2) * (1 + p["u"]),
+        draws(s=(3,), t=(3,), u=(3,)),
+    ),
     "slices": (sliced, draws(qk=(3, 4), flat=(9,))),
     "indexed stack": (lambda p, x: jnp.tanh(x @ p["w"][0]) @ p["w"][1], draws(w=(2, 3, 3))),
     "scan and remat": (scanned, draws(w=(3, 3, 3), b=(3, 3))),
-    "jit": (lambda p, x: jax.jit(lambda p, x: x @ p["w"])(p, x) @ jax.jit(jnp.transpose)(p["v"]), draws(w=(3, 2), v=(3, 2))),
+    "jit": (
+        lambda p, x: jax.jit(lambda p, x: x @ p["w"])(p, x) @ jax.jit(jnp.transpose)(p["v"]),
+        draws(w=(3, 2), v=(3, 2)),
+    ),
     "low rank": (lambda p, x: x @ p["w"] + x @ p["a"] @ p["b"], draws(w=(3, 3), a=(3, 2), b=(2, 3))),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", ONE_POSITION)
@@ -158,7 +177,9 @@ def test_tied_weights_add_their_uses():
     found, exact = information(apply, w, x, likelihood="gaussian"), dense_fisher(apply, w, x, "gaussian")
     assert found.layers.summary()["layer"].item() == "dense, used 2 times"
     for partial_trace in ("iojo->ij", "ioip->op"):
-        assert_allclose(*(np.einsum(partial_trace, np.reshape(m, (3, 2, 3, 2))) for m in (found.to_dense(), exact)))
+        assert_allclose(
+            *(np.einsum(partial_trace, np.reshape(m, (3, 2, 3, 2))) for m in (found.to_dense(), exact))
+        )
 
 
 def test_a_transformer_with_a_tied_embedding():
@@ -225,7 +246,9 @@ def test_batch_norm_and_dropout_come_through_the_context(is_training):
 
     def apply(p, x, context):
         variables = {"params": p, "batch_stats": context[1]}
-        return Normed().apply(variables, x, is_training, rngs={"dropout": context[0]}, mutable="batch_stats")[0]
+        return Normed().apply(variables, x, is_training, rngs={"dropout": context[0]}, mutable="batch_stats")[
+            0
+        ]
 
     exact = dense_fisher(lambda p, x: apply(p, x, context), params, x)
     diagonal = information(apply, params, x, "diagonal", context=context)

@@ -56,7 +56,7 @@ def repeated(count, *batch):
 def test_a_penalised_softmax_regression_ends_where_scikit_learn_does(optimiser):
     opt = optimiser(mlp, X[:1], likelihood="categorical", l2=0.05)
     [(w, b)], _ = trained(opt, cross_entropy, mlp_params(3, 3), repeated(25, X, LABELS))
-    peer = LogisticRegression(C=1 / (0.05 * 40), fit_intercept=False, tol=1e-10)
+    peer = LogisticRegression(alpha=0.05 * 40, fit_intercept=False, tol=1e-10)
     assert_allclose(np.vstack([w, b]), peer.fit(np.column_stack([X, np.ones(40)]), LABELS).coef_.T, atol=1e-4)
 
 
@@ -64,7 +64,9 @@ def test_a_penalised_softmax_regression_ends_where_scikit_learn_does(optimiser):
 def test_least_squares_on_raw_scales(optimiser):
     x = X * np.float32([1000, 1, 0.1])
     y = (x @ normal(2, 3, 2) + 100 * normal(3, 40, 2) + 500).astype(np.float32)
-    params, _ = trained(optimiser(mlp, x, likelihood="gaussian"), squares, mlp_params(3, 2), repeated(40, x, y))
+    params, _ = trained(
+        optimiser(mlp, x, likelihood="gaussian"), squares, mlp_params(3, 2), repeated(40, x, y)
+    )
     least = np.linalg.lstsq(np.column_stack([x, np.ones(40)]), y)[1].sum() / 80
     assert_allclose(squares(params, x, y), least, rtol=1e-4)
 
@@ -82,20 +84,27 @@ def test_the_undamped_natural_gradient_does_not_depend_on_a_linear_reparametrisa
         solved = jx.nn.fisher(apply, start, X, likelihood="gaussian").solve(grads, 0)
         return np.stack([opt.update(grads, opt.init(start), start, batch=(X, y))[0], -solved], 1)
 
-    plain, mixed = first_step(apply, theta), first_step(lambda u, x: apply(mixing @ u, x), np.linalg.solve(mixing, theta))
+    plain, mixed = (
+        first_step(apply, theta),
+        first_step(lambda u, x: apply(mixing @ u, x), np.linalg.solve(mixing, theta)),
+    )
     assert_allclose(mixing @ mixed, plain, atol=1e-8)
     jacobian = jax.jacobian(apply)(theta, X)
     assert_allclose(plain.T, [np.linalg.lstsq(jacobian, y - apply(theta, X))[0]] * 2, atol=1e-8)
 
 
-@pytest.mark.parametrize("build", [*SECOND_ORDER, lambda *_, **__: jx.nn.shampoo(optax.linear_schedule(0.1, 0, 9))])
+@pytest.mark.parametrize(
+    "build", [*SECOND_ORDER, lambda *_, **__: jx.nn.shampoo(optax.linear_schedule(0.1, 0, 9))]
+)
 def test_a_batch_that_is_not_finite_is_skipped_and_leaves_no_trace(build):
     opt, start = build(mlp, X, likelihood="categorical"), mlp_params(3, 4, 3)
     opt, state = optax.with_extra_args_support(opt), opt.init(start)
 
     @jax.jit
     def step(params, state, x):
-        updates, state = opt.update(jax.grad(cross_entropy)(params, x, LABELS), state, params, batch=(x, LABELS))
+        updates, state = opt.update(
+            jax.grad(cross_entropy)(params, x, LABELS), state, params, batch=(x, LABELS)
+        )
         return optax.apply_updates(params, updates), state
 
     clean = spoilt = (start, state)
@@ -115,7 +124,9 @@ def test_masked_targets_and_any_way_of_averaging_give_one_step():
     @jax.jit
     def first_step(x, y, divisor):
         def loss(params):
-            return (optax.softmax_cross_entropy_with_integer_labels(mlp(params, x), y.clip(0)) * mask).sum() / divisor
+            return (
+                optax.softmax_cross_entropy_with_integer_labels(mlp(params, x), y.clip(0)) * mask
+            ).sum() / divisor
 
         return flat(opt.update(jax.grad(loss)(params), opt.init(params), params, batch=(x, y, mask))[0])
 
@@ -123,7 +134,9 @@ def test_masked_targets_and_any_way_of_averaging_give_one_step():
     assert abs(wanted).max() > 0.1
     for divisor in (mask.sum(), mask.size, 1):
         assert_allclose(first_step(x, y, float(divisor)), wanted, atol=1e-4)
-    assert_allclose(first_step(np.where(mask[..., None], x, 7 * x), np.where(mask, y, -100), 8.0), wanted, atol=1e-4)
+    assert_allclose(
+        first_step(np.where(mask[..., None], x, 7 * x), np.where(mask, y, -100), 8.0), wanted, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -131,7 +144,9 @@ def test_masked_targets_and_any_way_of_averaging_give_one_step():
 @pytest.mark.usefixtures("x64")
 def test_the_networks_own_precision_is_kept(build, dtype):
     x, start = X.astype(dtype), mlp_params(3, 4, 3, dtype=dtype)
-    params, state = trained(build(mlp, x, likelihood="categorical"), cross_entropy, start, repeated(20, x, LABELS))
+    params, state = trained(
+        build(mlp, x, likelihood="categorical"), cross_entropy, start, repeated(20, x, LABELS)
+    )
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(dtype)}
     assert np.dtype("float64") not in {leaf.dtype for leaf in jax.tree.leaves(state)}
     assert cross_entropy(params, x, LABELS) < 0.6 * cross_entropy(start, x, LABELS)
@@ -149,13 +164,17 @@ def test_kfac_takes_far_fewer_steps_than_adam_on_an_autoencoder():
     start, batches = mlp_params(64, 24, 6, 24, 64), (images[rows], images[rows])
     adams = [optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 25, 500)) for rate in (0.01, 0.03)]
     best = min(squares(trained(adam, squares, start, batches)[0], images, images) for adam in adams)
-    params, _ = trained(jx.nn.kfac(mlp, images[:1], likelihood="gaussian"), squares, start, (batches[0][:100],) * 2)
+    params, _ = trained(
+        jx.nn.kfac(mlp, images[:1], likelihood="gaussian"), squares, start, (batches[0][:100],) * 2
+    )
     assert squares(params, images, images) < best
 
 
 def test_whole_equinox_modules_with_dropout():
     key = jax.random.key(0)
-    model = eqx.nn.Sequential([eqx.nn.MLP(3, 4, 4, 1, jnp.tanh, key=key), eqx.nn.Dropout(0.1), eqx.nn.Linear(4, 3, key=key)])
+    model = eqx.nn.Sequential(
+        [eqx.nn.MLP(3, 4, 4, 1, jnp.tanh, key=key), eqx.nn.Dropout(0.1), eqx.nn.Linear(4, 3, key=key)]
+    )
 
     def apply(model, x, key):
         return jax.vmap(model)(x, key=jax.random.split(key, len(x)))
@@ -165,7 +184,9 @@ def test_whole_equinox_modules_with_dropout():
 
     @eqx.filter_jit
     def step(model, state, key):
-        updates, state = opt.update(eqx.filter_grad(loss)(model, key), state, model, batch=(X, LABELS), context=key)
+        updates, state = opt.update(
+            eqx.filter_grad(loss)(model, key), state, model, batch=(X, LABELS), context=key
+        )
         return eqx.apply_updates(model, updates), state
 
     opt = jx.nn.kfac(apply, X[:2], likelihood="categorical", context=key)
@@ -183,7 +204,9 @@ def test_the_optimizer_of_flax_nnx():
 
     @nnx.jit
     def step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: ((model(X) - 2 * X) ** 2).mean())(model), batch=(X, 2 * X))
+        optimizer.update(
+            model, nnx.grad(lambda model: ((model(X) - 2 * X) ** 2).mean())(model), batch=(X, 2 * X)
+        )
 
     for _ in range(10):
         step(model, optimizer)
@@ -198,5 +221,9 @@ def test_a_missing_batch_is_named():
 
 
 def test_a_batch_that_is_sharded_over_devices_gives_the_same_steps():
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
     subprocess.run([sys.executable, "-m", "tests.nn.sharded_run"], check=True, env=environment)

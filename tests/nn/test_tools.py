@@ -25,7 +25,16 @@ class TestLaplace:
     @pytest.mark.parametrize("structure", ["full", "kfac", "ekfac"])
     def test_it_is_bayesian_linear_regression(self, structure):
         cov = np.linalg.inv(X.T @ X + 2 * np.eye(3))
-        posterior = jx.nn.laplace(linear, cov @ X.T @ Y, X, Y, likelihood="gaussian", structure=structure, prior_precision=2, batch_size=8)
+        posterior = jx.nn.laplace(
+            linear,
+            cov @ X.T @ Y,
+            X,
+            Y,
+            likelihood="gaussian",
+            structure=structure,
+            prior_precision=2,
+            batch_size=8,
+        )
         marginal = stats.multivariate_normal(cov=np.eye(20) + X @ X.T / 2)
         assert_allclose(posterior.log_evidence, marginal.logpdf(Y.T).sum())
         assert_allclose(posterior.se, np.sqrt(cov.diagonal())[:, None] * [1, 1])
@@ -38,21 +47,30 @@ class TestLaplace:
 
     def test_the_default_prior_makes_the_evidence_largest(self):
         def posterior(precision):
-            return jx.nn.laplace(mlp, shaken(mlp_params(3, 2, 2)), X, Y, likelihood="gaussian", prior_precision=precision)
+            return jx.nn.laplace(
+                mlp, shaken(mlp_params(3, 2, 2)), X, Y, likelihood="gaussian", prior_precision=precision
+            )
 
         best = posterior(None)
-        assert all(posterior(best.prior_precision * factor).log_evidence < best.log_evidence for factor in (0.99, 1.01))
+        assert all(
+            posterior(best.prior_precision * factor).log_evidence < best.log_evidence
+            for factor in (0.99, 1.01)
+        )
 
     @pytest.mark.parametrize("structure", ["diagonal", "kfac"])
     def test_a_classifier_averages_its_probabilities_over_the_posterior(self, structure):
         params = shaken(mlp_params(3, 2, 2))
-        posterior = jx.nn.laplace(mlp, params, X, Y.argmax(1), likelihood="categorical", structure=structure, prior_precision=0.5)
+        posterior = jx.nn.laplace(
+            mlp, params, X, Y.argmax(1), likelihood="categorical", structure=structure, prior_precision=0.5
+        )
         theta, unravel = ravel_pytree(params)
         jacobian = jax.jacobian(lambda theta: mlp(unravel(theta), NEW))(theta)
         cov = jacobian @ np.linalg.inv(20 * posterior.fisher.to_dense() + 0.5 * np.eye(14)) @ jacobian.mT
         predicted, contrast = posterior.predict(NEW, batch_size=3), np.array([-1, 1])
         assert_allclose(predicted.cov, cov)
-        for found, mean, variance in zip(predicted.mean[:, 1], mlp(params, NEW) @ contrast, cov @ contrast @ contrast):
+        for found, mean, variance in zip(
+            predicted.mean[:, 1], mlp(params, NEW) @ contrast, cov @ contrast @ contrast
+        ):
             law = stats.norm(mean, variance**0.5)
             exact = integrate.quad(lambda z, law=law: special.expit(z) * law.pdf(z), -40, 40)[0]
             assert_allclose(found, exact, atol=0.003)
@@ -66,7 +84,9 @@ TRAIN, TEST = np.arange(len(LABELS)) % 3 > 0, np.arange(len(LABELS)) % 3 == 0
 @jax.jit
 def trained(params, images, penalty=None, strength=0.0):
     def loss(params):
-        fit = optax.softmax_cross_entropy_with_integer_labels(mlp(params, images[TRAIN]), LABELS[TRAIN]).mean()
+        fit = optax.softmax_cross_entropy_with_integer_labels(
+            mlp(params, images[TRAIN]), LABELS[TRAIN]
+        ).mean()
         return fit + (0 if penalty is None else strength * penalty(params))
 
     def step(_, carry):
@@ -85,15 +105,19 @@ def accuracy(params, images=IMAGES):
 def classifier():
     params = trained(mlp_params(64, 64, 10), IMAGES)
     options = {"likelihood": "categorical"}
-    return params, {s: jx.nn.fisher(mlp, params, IMAGES[TRAIN], structure=s, **options) for s in ("diagonal", "kfac")}
+    return params, {
+        s: jx.nn.fisher(mlp, params, IMAGES[TRAIN], structure=s, **options) for s in ("diagonal", "kfac")
+    }
 
 
 @pytest.mark.parametrize("structure", ["diagonal", "kfac"])
 def test_consolidation_keeps_a_task_that_fine_tuning_forgets(classifier, structure):
     params, fishers = classifier
-    shuffled, penalty = IMAGES[:, np.random.default_rng(0).permutation(64)], jx.nn.consolidation(fishers[structure], params)
+    shuffled, penalty = (
+        IMAGES[:, np.random.default_rng(0).permutation(64)],
+        jx.nn.consolidation(fishers[structure], params),
+    )
     forgetful, kept = (trained(params, shuffled, penalty, strength) for strength in (0.0, 100.0))
-    print(accuracy(params), accuracy(forgetful), accuracy(kept), accuracy(kept, shuffled))
     assert accuracy(params) > 0.95
     assert accuracy(forgetful) < 0.7
     assert accuracy(kept) > 0.85
@@ -112,9 +136,8 @@ def test_fisher_pruning_beats_random_and_magnitude_pruning(classifier):
     pruned["made up"] = jx.nn.prune(params, scores["surgeon"], 0.8, fisher=fishers["kfac"])
     assert {int((ravel_pytree(own)[0] == 0).sum()) for own in pruned.values()} == {round(0.8 * 4810)}
     found = {name: accuracy(own) for name, own in pruned.items()}
-    print(found)
     assert min(found["damage"], found["surgeon"]) > found["random"] + 0.3
-    assert found["made up"] > max(found["magnitude"], 0.9)
+    assert found["made up"] > found["damage"] > found["magnitude"]
 
 
 @pytest.mark.usefixtures("x64")

@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
+import scipy.special
 from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose
 
 import jaxest as jx
+from jaxest._tracing.capture import capture
 from tests.models import D1, unit_normal
 
 
@@ -154,3 +157,23 @@ class TestIndices:
             return unit_normal(jnp.where(row["firm"] < 2, a[row["firm"]], a[0]), row["y"])
 
         assert_allclose(jx.mle(loglik, np.zeros(2), self.data).flat, [4.5, 1.5])
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_short_betaln_is_accurate_and_is_not_taken_for_a_kink():
+    sizes = [-2.5, 1e-8, 0.3, 2, 2, 49, 99.9, 100.1, 1e3, 1e7, 1e13]
+    a, b = (grid.ravel() for grid in np.meshgrid(sizes, sizes[1:]))
+    short = capture(jax.make_jaxpr(lambda pair: jax.scipy.special.betaln(*pair))(np.ones(2)))
+    assert not short.program.may_have_kinks
+    assert len(short.program.closed.eqns) < 150
+    pairs = np.column_stack([a, b])
+    with mpmath.workdps(50):
+        exact = [float(mpmath.log(abs(mpmath.beta(*pair)))) for pair in pairs]
+    np.testing.assert_allclose(jax.jit(jax.vmap(short))(pairs), exact, rtol=1e-13, atol=1e-13)
+    across = -scipy.special.polygamma(1, a + b)
+    bends = [
+        [scipy.special.polygamma(1, a) + across, across],
+        [across, scipy.special.polygamma(1, b) + across],
+    ]
+    found = jax.jit(jax.vmap(jax.hessian(short), out_axes=-1))(pairs[a > 0])
+    np.testing.assert_allclose(found, np.array(bends)[..., a > 0], rtol=1e-8, atol=1e-14)

@@ -1,4 +1,4 @@
-"""Three networks, each with its data, for timing optimisers."""
+"""Networks, each with its data, for timing optimisers."""
 
 import dataclasses
 import pydoc_data.topics
@@ -60,7 +60,9 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, ids):
-        h = nn.Embed(self.symbols, self.width)(ids) + nn.Embed(ids.shape[1], self.width)(jnp.arange(ids.shape[1]))
+        h = nn.Embed(self.symbols, self.width)(ids) + nn.Embed(ids.shape[1], self.width)(
+            jnp.arange(ids.shape[1])
+        )
         for _ in range(2):
             h += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(h), mask=nn.make_causal_mask(ids))
             h += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(h))))
@@ -72,16 +74,19 @@ def digits():
     return (images / 16).astype(np.float32), labels.astype(np.int32)
 
 
-def autoencoder(*widths, steps):
+def autoencoder(*widths, likelihood="bernoulli"):
+    """The widths are the encoder's, and the decoder mirrors them."""
     images = digits()[0]
-    return Task(Autoencoder(widths), images, images, "gaussian", 512, steps)
+    return Task(Autoencoder(widths), images, images, likelihood, 512, 10_000)
 
 
 def convolutional():
     """Each digit is put at 25 places on a 12 by 12 canvas, with noise."""
     images, labels = digits()
     images = images.reshape(-1, 8, 8, 1)
-    moved = np.concatenate([np.pad(images, [(0, 0), (i, 4 - i), (j, 4 - j), (0, 0)]) for i in range(5) for j in range(5)])
+    moved = np.concatenate(
+        [np.pad(images, [(0, 0), (i, 4 - i), (j, 4 - j), (0, 0)]) for i in range(5) for j in range(5)]
+    )
     noisy = moved + np.random.default_rng(0).normal(0, 0.3, moved.shape).astype(np.float32)
     return Task(ConvolutionalNetwork(), noisy, np.tile(labels, 25), "categorical", 256, 2000)
 
@@ -95,8 +100,9 @@ def transformer():
 
 
 TASKS: dict[str, Callable[[], Task]] = {
-    "autoencoder": lambda: autoencoder(64, 48, 24, 6, steps=10_000),
-    "wide autoencoder": lambda: autoencoder(64, 256, 128, 64, 8, steps=10_000),
+    "deep autoencoder": lambda: autoencoder(64, 128, 64, 32, 16, 8),
+    "small autoencoder": lambda: autoencoder(64, 48, 24, 6),
+    "small autoencoder, squared error": lambda: autoencoder(64, 48, 24, 6, likelihood="gaussian"),
     "convolutional": convolutional,
     "transformer": transformer,
 }
