@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_size
@@ -33,7 +34,7 @@ class DescentState(NamedTuple):
     damping: Array
     reduction_ratio: Array
     """The last step's fall in its batch's loss, over what the quadratic model predicted."""
-    step: list[Array]
+    step: Array
     record: Record
     averages: Array
     """Which of the ways to average the loss agree with the gradients so far."""
@@ -89,7 +90,7 @@ def optimiser(
             skipped=jnp.zeros((), jnp.int32),
             damping=jnp.array(0 if damping is None else damping, parameters.precision),
             reduction_ratio=zeros(()),
-            step=list(map(zeros, parameters.shapes)),
+            step=zeros(parameters.size),
             record=Record(zeros(()), zeros(())),
             averages=jnp.ones(jax.eval_shape(divisors, network.shapes.weights).shape, bool),
             key=jnp.array(jax.random.key_data(key)),
@@ -160,37 +161,41 @@ def _stepped(
     total = damping + l2 * scales[state.averages.argmax()]
     memory, proposal = preconditioner.solve(memory, point, plus(gradient, leaves, l2), total)
 
-    basis, (_, length) = zip(_direction(proposal), _direction(state.step))
-    moves, own_slopes = zip(*map(push, basis))
-    own_slopes, slopes = jnp.array(own_slopes) / examples, jnp.array([inner(gradient, v) for v in basis])
+    # As one vector, the parameters cost a few kernels in place of a few for each leaf.
+    (theta, unravel), flat_gradient = ravel_pytree(leaves), ravel_pytree(gradient)[0]
+    basis, (_, length) = zip(_direction(ravel_pytree(proposal)[0]), _direction(state.step))
+    moves, own_slopes = zip(*(push(unravel(v)) for v in basis))
+    own_slopes, slopes = jnp.array(own_slopes) / examples, jnp.array([inner(flat_gradient, v) for v in basis])
     averages = narrowed(state.averages, scales * slopes[0] / own_slopes[0], is_first)
     scale = scales[averages.argmax()]
-    slopes += l2 * jnp.array([inner(leaves, v) for v in basis])
+    slopes += l2 * jnp.array([inner(theta, v) for v in basis])
     plane = Plane(scale * slopes, gram_of(*moves) / examples, gram_of(*basis)).damped(scale * l2)
 
     record = state.record.judging(plane, length)
     mix = record.shortened(plane.damped(damping).minimiser(), plane, heads.weights.sum() / examples)
-    step = [mix[0] * first + mix[1] * second for first, second in zip(*basis)]
+    step = mix[0] * basis[0] + mix[1] * basis[1]
     # Whatever else is in the user's gradient counts as linear.
     rest = Plane(plane.slopes - own_slopes, scale * l2 * plane.gram, plane.gram).change(mix)
-    ratio = _reduction_ratio(heads, network(plus(leaves, step)), rest, plane.change(mix), network)
+    ratio = _reduction_ratio(heads, network(unravel(theta + step)), rest, plane.change(mix), network)
     share = backed_off(ratio)
 
     after = state._replace(
         count=state.count + 1,
         damping=adapted(damping, ratio, typical, record.is_noisy) if is_adaptive else damping,
         reduction_ratio=ratio,
-        step=[share * leaf for leaf in step],
+        step=share * step,
         record=record.promising(-plane.change(share * mix)),
         averages=averages,
         memory=memory,
     )
-    return unless_finite(all_finite((typical, heads.losses, plane, mix, record)), after.step, after, state)
+    is_finite = all_finite(ravel_pytree((typical, heads.losses.sum(), plane, mix, record))[0])
+    step, after = unless_finite(is_finite, after.step, after, state)
+    return unravel(step), after
 
 
-def _direction(leaves: list[Array]) -> tuple[list[Array], Array]:
-    length = jnp.sqrt(inner(leaves, leaves))
-    return [leaf * jnp.where(length == 0, 0, 1 / length) for leaf in leaves], length
+def _direction(vector: Array) -> tuple[Array, Array]:
+    length = jnp.linalg.norm(vector)
+    return vector * jnp.where(length == 0, 0, 1 / length), length
 
 
 def _reduction_ratio(before: Heads, after: Heads, rest: Array, predicted: Array, network: Network) -> Array:
