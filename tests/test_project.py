@@ -21,6 +21,7 @@ FOLDERS = [
     "_report",
     "_results",
     "_estimators",
+    "nn",
 ]
 
 

@@ -17,7 +17,7 @@ Rule = Callable[[JaxprEqn, list[Array]], list[Array]]
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
-CALLS = frozenset({"jit", "closed_call"})
+CALLS = frozenset({"jit", "closed_call", "remat2"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 

@@ -13,7 +13,7 @@ from jaxest._tracing.jaxprs import variables
 IDENTITIES = frozenset({"copy", "name", "sharding_constraint", "reshard"})
 _LINEAR_IN_ALL = IDENTITIES | {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n"),
-    *("reshape", "squeeze", "expand_dims", "broadcast_in_dim", "transpose", "rev", "pad"),
+    *("reshape", "squeeze", "expand_dims", "broadcast_in_dim", "transpose", "rev", "pad", "tile"),
     *("slice", "split", "unstack", "concatenate", "stack"),
     *("gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"),
 }

@@ -24,6 +24,8 @@ from jaxest._tracing.jaxprs import (
 )
 from jaxest._tracing.log_beta import log_beta
 
+_MOVES = ("convert_element_type", "slice", "squeeze", "reshape", "broadcast_in_dim")
+
 
 def is_narrow(value: Any) -> bool:
     """Whether an array or an abstract value is floating-point with fewer than 64 bits."""
@@ -81,23 +83,37 @@ def without_index_wraps(closed: ClosedJaxpr, first_argument: int) -> ClosedJaxpr
 
     In a column, -1 is the code of a missing category and not a count from the end.
     """
-    data = set(closed.jaxpr.invars[first_argument:])
+    data, numbers = set(closed.jaxpr.invars[first_argument:]), _used_as_numbers(closed)
     made_by: dict[Var, str] = {}
     wraps = set()
     for eqn in closed.jaxpr.eqns:
         name, inputs = eqn.primitive.name, variables(eqn.invars)
         if len(inputs) == 1 and inputs[0] in data:
-            if name in ("convert_element_type", "slice", "squeeze", "reshape", "broadcast_in_dim"):
+            if name in _MOVES:
                 data.update(eqn.outvars)
-            elif not _is_float(inputs[0].aval):
+            elif not _is_float(inputs[0].aval) and (name != "lt" or getattr(eqn.invars[1], "val", None) == 0):
                 made_by[eqn.outvars[0]] = name
         elif name == "select_n" and [v in data or made_by.get(v) for v in inputs] == ["lt", True, "add"]:
-            wraps.add(eqn.outvars[0])
+            wraps.update(set(eqn.outvars) - numbers)
 
     def rule(eqn: JaxprEqn, values: list[Array]) -> list[Array]:
         return [values[1]] if wraps.intersection(eqn.outvars) else bind(eqn, values)
 
     return jax.make_jaxpr(lambda *args: evaluate(closed, args, rule))(*closed.in_avals) if wraps else closed
+
+
+def _used_as_numbers(closed: ClosedJaxpr) -> set[Var]:
+    """The variables that serve as more than an index, or a check that one is in range."""
+    numbers = set(variables(closed.jaxpr.outvars))
+    for eqn in reversed(closed.jaxpr.eqns):
+        name = eqn.primitive.name
+        if name in ("gather", "dynamic_slice"):
+            numbers.update(variables(eqn.invars[:1]))
+        elif name in ("ge", "le") and not _is_float(aval(eqn.invars[0])):
+            continue
+        elif name not in (*_MOVES, "concatenate", "stack") or numbers.intersection(eqn.outvars):
+            numbers.update(variables(eqn.invars))
+    return numbers
 
 
 def _widen(value: Array) -> Array:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, PyTree
+from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._inputs.wording import check_count
 from jaxest.nn._examples import Examples
 from jaxest.nn._network import Batch, Model, keys_for
@@ -18,6 +18,10 @@ def batches_of(inputs: PyTree, targets: Any, mask: Any, batch_size: int | None) 
     if batch_size is not None:
         check_count("batch_size", batch_size)
     for batch in _given(inputs, targets, mask):
+        if batch.mask is not None and not is_traced(batch.mask) and not np.isin(batch.mask, [0, 1]).all():
+            raise ValueError(
+                "mask= holds values other than 0 and 1. It is 1 or True for the targets that count."
+            )
         if batch_size is None:
             yield batch
             continue
@@ -55,7 +59,7 @@ def _is_stream(inputs: PyTree) -> bool:
         jax.tree_util.all_leaves([inputs])
         and isinstance(inputs, Iterable)
         and not hasattr(inputs, "__array__")
-        and not isinstance(inputs, str)
+        and not isinstance(inputs, str | Mapping)
     )
 
 
@@ -64,7 +68,9 @@ def networks(
 ) -> Iterator[Examples]:
     """Batches of one shape share a trace. `singly` adds that of one example, if the network needs it."""
     traced: dict[Any, Examples] = {}
-    for number, batch in enumerate(batches):
+    for number, given in enumerate(batches):
+        # A batch may be kept, and a loader may fill one buffer again and again.
+        batch = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, given)
         leaves, structure = jax.tree.flatten(batch)
         shapes, own_key = (
             (structure, *((leaf.shape, leaf.dtype) for leaf in leaves)),

@@ -130,7 +130,7 @@ def _layers(findings: Findings, parameters: Parameters) -> dict[Window, list[Sit
     pieces = collections.defaultdict(list)
     for weights, sites in groups.items():
         if not any(site.by_row for site in sites):
-            findings.give_up(weights, "is multiplied before it meets the inputs")
+            findings.give_up(weights, "is transformed before it meets the inputs")
         for leaf in set(weights.leaves):
             pieces[leaf].append(weights)
     for leaf, windows in pieces.items():

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxest._arrays import Array
 from jaxest._tracing.blocks import on_cpu
-from jaxest._tracing.jaxprs import CALLS, bind, descend, evaluate, every_equation, run
+from jaxest._tracing.jaxprs import CALLS, bind, body_of, descend, evaluate, every_equation
 
 _CONVOLUTION = "conv_general_dilated"
 
@@ -51,6 +51,6 @@ def _in_order(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     bodies = list(jaxprs_in_params(eqn.params))
     if not any(inner.primitive.name == _CONVOLUTION for body in bodies for inner in every_equation(body)):
         return bind(eqn, inputs)
-    if eqn.primitive.name in CALLS | {"remat2"} and not bodies[0].constvars:
-        return run(bodies[0].eqns, dict(zip(bodies[0].invars, inputs)), bodies[0].outvars, _in_order)
+    if eqn.primitive.name in CALLS:
+        return evaluate(body_of(eqn), inputs, _in_order)
     return descend(eqn, inputs, _in_order, lambda dtype: dtype)

@@ -17,14 +17,14 @@ from jax.flatten_util import ravel_pytree
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_size
 from jaxest._resampling.seeds import key_from
-from jaxest.nn._averaging import divisors, narrowed
 from jaxest.nn._compiling import compiled
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Batch, Heads, Model, Network
-from jaxest.nn._parameters import all_finite, inner, plus
+from jaxest.nn._parameters import all_finite, direction, inner, plus, reciprocal
 from jaxest.nn._quadratic import Plane, Record, adapted, backed_off, gram_of
 from jaxest.nn._sharding import with_automatic_axes
 from jaxest.nn._skipping import unless_finite
+from jaxest.nn._surplus import Surplus, compared
 
 
 class DescentState(NamedTuple):
@@ -36,8 +36,9 @@ class DescentState(NamedTuple):
     """The last step's fall in its batch's loss, over what the quadratic model predicted."""
     step: Array
     record: Record
-    averages: Array
-    """Which of the ways to average the loss agree with the gradients so far."""
+    surplus: Surplus
+    scale: Array
+    """The mean loss of an example, over the loss that the gradients are of."""
     key: Array
     memory: PyTree
 
@@ -92,7 +93,8 @@ def optimiser(
             reduction_ratio=zeros(()),
             step=zeros(parameters.size),
             record=Record(zeros(()), zeros(())),
-            averages=jnp.ones(jax.eval_shape(divisors, network.shapes.weights).shape, bool),
+            surplus=Surplus(zeros(()), zeros(())),
+            scale=zeros(()) + 1,
             key=jnp.array(jax.random.key_data(key)),
             memory=preconditioner.init(network),
         )
@@ -157,26 +159,34 @@ def _stepped(
 
     memory, typical = preconditioner.observe(state.memory, point)
     damping = jnp.where(is_first & is_adaptive, typical, state.damping)
-    scales = divisors(heads.weights) / examples
-    total = damping + l2 * scales[state.averages.argmax()]
+    total = damping + l2 * state.scale + state.surplus.curvature
     memory, proposal = preconditioner.solve(memory, point, plus(gradient, leaves, l2), total)
 
     # As one vector, the parameters cost a few kernels in place of a few for each leaf.
     (theta, unravel), flat_gradient = ravel_pytree(leaves), ravel_pytree(gradient)[0]
-    basis, (_, length) = zip(_direction(ravel_pytree(proposal)[0]), _direction(state.step))
+    basis, (_, length) = zip(direction(ravel_pytree(proposal)[0]), direction(state.step))
     moves, own_slopes = zip(*(push(unravel(v)) for v in basis))
     own_slopes, slopes = jnp.array(own_slopes) / examples, jnp.array([inner(flat_gradient, v) for v in basis])
-    averages = narrowed(state.averages, scales * slopes[0] / own_slopes[0], is_first)
-    scale = scales[averages.argmax()]
-    slopes += l2 * jnp.array([inner(theta, v) for v in basis])
-    plane = Plane(scale * slopes, gram_of(*moves) / examples, gram_of(*basis)).damped(scale * l2)
+    scale, guess = jax.lax.cond(
+        abs(state.scale * slopes[0] - own_slopes[0]) <= 1e-3 * abs(own_slopes[0]),
+        lambda: (state.scale, jnp.zeros_like(length)),
+        lambda: compared(
+            flat_gradient, ravel_pytree(pull(None, 1 / examples))[0], theta, state.scale, is_first
+        ),
+    )
+    extra_slopes = scale * slopes - own_slopes
+    surplus = state.surplus.revised(extra_slopes[1], length, guess)
+    gram, decay = gram_of(*basis), scale * l2 * jnp.array([inner(theta, v) for v in basis])
+    penalty = Plane(extra_slopes + decay, (scale * l2 + surplus.curvature) * gram, gram)
+    fisher = gram_of(*moves) / examples
+    plane = Plane(scale * slopes + decay, fisher + penalty.curvature, gram)
 
     record = state.record.judging(plane, length)
-    mix = record.shortened(plane.damped(damping).minimiser(), plane, heads.weights.sum() / examples)
+    mix = record.shortened(plane.damped(damping).minimiser(), fisher, heads.weights.sum() / examples)
     step = mix[0] * basis[0] + mix[1] * basis[1]
-    # Whatever else is in the user's gradient counts as linear.
-    rest = Plane(plane.slopes - own_slopes, scale * l2 * plane.gram, plane.gram).change(mix)
-    ratio = _reduction_ratio(heads, network(unravel(theta + step)), rest, plane.change(mix), network)
+    ratio = _reduction_ratio(
+        heads, network(unravel(theta + step)), penalty.change(mix), plane.change(mix), network
+    )
     share = backed_off(ratio)
 
     after = state._replace(
@@ -185,7 +195,8 @@ def _stepped(
         reduction_ratio=ratio,
         step=share * step,
         record=record.promising(-plane.change(share * mix)),
-        averages=averages,
+        surplus=surplus._replace(slope=inner(extra_slopes, mix) * reciprocal(jnp.linalg.norm(step))),
+        scale=scale,
         memory=memory,
     )
     is_finite = all_finite(ravel_pytree((typical, heads.losses.sum(), plane, mix, record))[0])
@@ -193,15 +204,9 @@ def _stepped(
     return unravel(step), after
 
 
-def _direction(vector: Array) -> tuple[Array, Array]:
-    length = jnp.linalg.norm(vector)
-    return vector * jnp.where(length == 0, 0, 1 / length), length
-
-
 def _reduction_ratio(before: Heads, after: Heads, rest: Array, predicted: Array, network: Network) -> Array:
     """A change that is lost in the rounding of the loss neither raises the damping nor lowers it."""
     actual = (after.losses - before.losses).sum() / before.examples + rest
-    eps = max(float(jnp.finfo(dtype).eps) for dtype in network.parameters.dtypes)
-    rounding = 2 * eps * jnp.linalg.norm(before.losses.ravel()) / before.examples
+    rounding = 2 * network.parameters.eps * jnp.linalg.norm(before.losses.ravel()) / before.examples
     ratio = jnp.where(abs(actual) - predicted <= rounding, 0.5, actual / predicted)
     return jnp.clip(jnp.nan_to_num(ratio, nan=-100), -100, 100)

@@ -15,7 +15,7 @@ from jaxest._tracing.linearity import linear_ends
 from jaxest.nn._uses import Use, entrywise_use, matrix_use
 from jaxest.nn._windows import Joined, Window, rearranged
 
-_OPENED = CALLS | {"remat2", "scan", "cond"}
+_OPENED = CALLS | {"scan", "cond"}
 _BIASES = frozenset({"add", "add_any", "sub", "select_n", "concatenate"})
 _ENTRYWISE = _BIASES | {
     *("mul", "div", "max", "min", "pow", "integer_pow", "square", "sqrt", "rsqrt"),

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxest._arrays import Array, PyTree, cond
@@ -14,7 +14,7 @@ from jaxest.nn._blocks import Block, Layout
 from jaxest.nn._compiling import compiled
 from jaxest.nn._discovery import Site
 from jaxest.nn._factors import einsum, times, with_bias
-from jaxest.nn._network import Model, Network
+from jaxest.nn._network import Batch, Model, Network
 from jaxest.nn._parameters import plus
 from jaxest.nn._probes import probed
 
@@ -41,16 +41,12 @@ class Examples:
 
     @classmethod
     def of(cls, model: Model, params: PyTree, whole: Network) -> "Examples":
-        count = whole.shapes.whitened.shape[0]
-        if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(whole.batch)):
-            return cls(whole, None)
+        count, directions = whole.shapes.whitened.shape
         try:
-            single = model.on(params, jax.tree.map(lambda leaf: leaf[:1], whole.batch), whole.keys[0])
-        except (TypeError, ValueError):  # the network is written for one size of batch
+            single = model.on(params, _row(whole.batch, count, 0), whole.keys[0])
+        except Exception:  # the whole batch traces, so the network is written for that size
             return cls(whole, None)
-        return cls(
-            whole, single if single.shapes.whitened.shape == (1, whole.shapes.whitened.shape[1]) else None
-        )
+        return cls(whole, single if single.shapes.whitened.shape == (1, directions) else None)
 
     def run(self, fn: Callable[["Examples"], PyTree], leaves: Sequence[Array]) -> PyTree:
         """`fn` of these examples, without the single one's network if that gives other answers."""
@@ -60,10 +56,8 @@ class Examples:
 
     def one(self, i: Array) -> Network:
         assert self.single is not None
-        batch, keys = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf)[i][None], (self.whole.batch, self.whole.keys)
-        )
-        return dataclasses.replace(self.single, batch=batch, keys=keys)
+        batch = _row(self.whole.batch, self.whole.shapes.whitened.shape[0], i)
+        return dataclasses.replace(self.single, batch=batch, keys=self.whole.keys[i][None])
 
     def outer_products(self, layout: Layout) -> dict[Block, Site]:
         """The blocks whose gradient for one example is a g'."""
@@ -110,6 +104,11 @@ class Examples:
         return -(-count // -(-count // max(1, _CHUNK_NUMBERS // numbers)))
 
 
+def _row(batch: Batch, count: int, i: Any) -> Batch:
+    """An array of another length is shared by the examples."""
+    return jax.tree.map(lambda leaf: leaf[i][None] if leaf.shape[:1] == (count,) else leaf, batch)
+
+
 def _has_one_position(site: Site) -> bool:
     return (
         site.use.kind in ("dense", "convolution") and site.use.outputs.sizes[1] == 1 and not site.is_recurrent
@@ -136,7 +135,7 @@ def _are_separate(examples: Examples, leaves: Sequence[Array]) -> Array:
     leaves = [jnp.where(leaf.any(), leaf, 0.1 * shift) for leaf, shift in zip(leaves, wobble)]
     count = examples.whole.shapes.whitened.shape[0]
     apart = jax.vmap(lambda i: examples.one(i)(leaves).outputs)(jnp.arange(count))
-    tolerance = max(float(jnp.finfo(dtype).eps) for dtype in examples.whole.parameters.dtypes) ** 0.5
+    eps = examples.whole.parameters.eps
     agree = jnp.array(True)
     for each, together in zip(jax.tree.leaves(apart), jax.tree.leaves(examples.whole(leaves).outputs)):
         if each.size not in (together.size, count * together.size):
@@ -144,9 +143,7 @@ def _are_separate(examples: Examples, leaves: Sequence[Array]) -> Array:
         each, together = (
             jnp.nan_to_num(x.reshape(-1, together.size) * 1.0, posinf=0, neginf=0) for x in (each, together)
         )
-        agree &= (
-            abs(each - together).max() <= tolerance * together.std() + 10 * tolerance**2 * abs(together).max()
-        )
+        agree &= abs(each - together).max() <= eps**0.5 * together.std() + eps * abs(together).max()
     return agree
 
 

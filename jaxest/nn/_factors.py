@@ -15,7 +15,7 @@ from jaxest._arrays import Array
 from jaxest.nn._blocks import Block
 from jaxest.nn._discovery import Site
 from jaxest.nn._network import Network
-from jaxest.nn._parameters import plus
+from jaxest.nn._parameters import plus, reciprocal
 from jaxest.nn._probes import probed
 
 # A GPU's default precision for float32 would leave a factor indefinite by 1e-3 of its size.
@@ -102,7 +102,7 @@ def _square(rows: Array, is_full: bool) -> Array:
 def factors_of(sums: BlockSums, examples: Array) -> Factors:
     """A matrix that is also used transposed has two products, and their partial traces make one."""
     both = [
-        Factors(scaled(own.inputs, _inverse(own.positions)), own.outputs * _inverse(examples))[
+        Factors(scaled(own.inputs, reciprocal(own.positions)), own.outputs * reciprocal(examples))[
             :: -1 if is_flipped else 1
         ]
         for is_flipped, own in sums.items()
@@ -111,11 +111,7 @@ def factors_of(sums: BlockSums, examples: Array) -> Factors:
         return Factors(*both[0])
     inputs = sum(scaled(a, trace(g)) for a, g in both)
     outputs = sum(scaled(g, trace(a)) for a, g in both)
-    return Factors(scaled(inputs, _inverse(trace(inputs))), outputs)
-
-
-def _inverse(value: Array) -> Array:
-    return jnp.where(value == 0, 0, 1 / value)
+    return Factors(scaled(inputs, reciprocal(trace(inputs))), outputs)
 
 
 def trace(factor: Array) -> Array:

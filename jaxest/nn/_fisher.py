@@ -56,7 +56,7 @@ def fisher(
             the outputs to a NumPyro distribution.
         structure: "full", "diagonal", "kfac" (Martens and Grosse, 2015), or "ekfac", which has K-FAC's
             eigenvectors and the exact diagonal in them (George et al., 2018).
-        mask: Weights for the targets, such as 0 for padding.
+        mask: 1 for the targets that count, and 0 for padding.
         context: A third argument for `apply`.
         batch_size: Cuts the inputs into batches, to bound the memory.
         samples: The number of random backward passes, or "exact" for one pass for each output of an example.
@@ -146,7 +146,7 @@ def _total(
                 are_finite,
                 "outputs",
                 number,
-                "Check the inputs and the parameters, and that a mask is not negative.",
+                "Check the inputs and the parameters.",
             )
             _require(
                 are_valid,

@@ -46,7 +46,7 @@ class Laplace(Result):
         """Each parameter's posterior standard deviation."""
         n = self.fisher.examples
         variances = self.fisher._inverse_diagonal(self.prior_precision / n)
-        return self.fisher._layout.parameters.build([jnp.sqrt(leaf / n) for leaf in variances])
+        return self.fisher._layout.parameters.build([jnp.sqrt(leaf / n) for leaf in variances], cast=False)
 
     def sample(self, draws: int, seed: Any = 0) -> PyTree:
         """Parameters from the posterior, with the draws on a new first axis."""

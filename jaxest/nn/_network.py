@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, inputs: PyTree, targets: Any = None, mask: Any = None) -> "Batch":
         """With arrays in place of frames, and of lists of numbers."""
+        inputs = dict(inputs) if isinstance(inputs, UserDict) else inputs
         inputs = jax.tree.map(_as_array, inputs, is_leaf=_is_list_of_numbers)
         if not any(np.ndim(leaf) for leaf in jax.tree.leaves(inputs)):
             raise TypeError("The inputs hold no array. Pass a batch, with the examples on the first axis.")
@@ -109,8 +111,7 @@ class Network:
     def linearised(self, leaves: Sequence[Array]) -> tuple[Heads, Callable, Callable]:
         """The heads, a product with their Jacobian, and one with its transpose.
 
-        The first gives the slopes of the whitened outputs and of the summed loss. The second takes a
-        cotangent of the whitened outputs.
+        Both are for the whitened outputs and the summed loss.
         """
 
         def moving(leaves: list[Array]) -> tuple[tuple[Array, Array], Heads]:
@@ -120,11 +121,12 @@ class Network:
         value, transpose, heads = jax.vjp(moving, list(leaves), has_aux=True)
         # Transposing twice also serves a network with a `custom_vjp`, which has no forward mode.
         push = jax.vjp(lambda cotangents: transpose(cotangents)[0], value)[1]
-        return (
-            heads,
-            lambda v: push(list(v))[0],
-            lambda cotangent: transpose((cotangent, jnp.zeros_like(value[1])))[0],
-        )
+
+        def pull(whitened: Array | None, loss: Any = 0) -> list[Array]:
+            whitened = jnp.zeros_like(value[0]) if whitened is None else whitened
+            return transpose((whitened, jnp.asarray(loss, value[1].dtype)))[0]
+
+        return heads, lambda v: push(list(v))[0], pull
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,6 +156,8 @@ class Model:
         def heads(leaves: list[Array], batch: Batch, keys: Array) -> Heads:
             outputs = self.outputs(parameters.build(leaves, params), batch.inputs)
             outputs = jax.tree.map(functools.partial(_in_precision, parameters.precision), outputs)
+            if len(keys) == 1:  # the network may have squeezed the one example's axis away
+                outputs = jax.tree.map(lambda leaf: leaf if leaf.shape[:1] == (1,) else leaf[None], outputs)
             laws.append(law := law_of(self.likelihood, outputs))
             heads = _heads(law, batch, keys[0], outputs, parameters.precision)
             whitened = heads.whitened if self.whiten is None else self.whiten(heads)
@@ -174,7 +178,7 @@ class Model:
 
 
 def keys_for(batch: Batch, key: Array) -> Array:
-    return jax.random.split(key, max(len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)))
+    return jax.random.split(key, min(len(leaf) for leaf in jax.tree.leaves(batch.inputs) if np.ndim(leaf)))
 
 
 def _in_precision(precision: Any, output: Array) -> Array:

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxest._arrays import Array, PyTree, is_traced
+from jaxest._arrays import EPS, Array, PyTree, is_traced
 from jaxest._inputs.wording import check_size
 from jaxest._report.report import Report
 from jaxest._results.result import Result
 from jaxest.nn._blocks import Layout, as_one_block
 from jaxest.nn._compiling import compiled
 from jaxest.nn._examples import Examples, diagonals_in, summed
-from jaxest.nn._factors import Factors, each_matrix, times
+from jaxest.nn._factors import Factors, diagonal, each_matrix, einsum, times
 from jaxest.nn._network import Network
 from jaxest.nn._parameters import inner, plus
 from jaxest.nn._table import Layers
@@ -45,23 +45,25 @@ class Eigen(NamedTuple):
     def inverses(self, damping: Array) -> Array:
         """Without damping, an eigenvalue that is zero to rounding is left out, as in a pseudo-inverse."""
         is_rounded = self.inputs is not None or self.outputs is not None
-        floor = (
-            is_rounded
-            * (damping == 0)
-            * 4
-            * jnp.finfo(self.values.dtype).eps
-            * self.values.max((1, 2), keepdims=True)
-        )
-        return jnp.where(self.values + damping <= floor, 0, 1 / (self.values + damping))
+        rounding = (10 * jnp.finfo(self.values.dtype).eps) ** 2 * self.values.max((1, 2), keepdims=True)
+        is_zero = self.values + damping <= is_rounded * (damping == 0) * rounding
+        return jnp.where(is_zero, 0, 1 / (self.values + damping))
 
 
 def diagonalised(factor: Array) -> tuple[Array | None, Array]:
     """The eigenvectors and the eigenvalues, in rising order, of a factor that is not already diagonal."""
     if factor.ndim == 2:
         return None, factor
-    values, vectors = each_matrix(jnp.linalg.eigh, factor)
+    # In single precision, one input in large units would drown the eigenvalues of all the others.
+    with jax.enable_x64(True):
+        values, vectors = (a.astype(factor.dtype) for a in each_matrix(jnp.linalg.eigh, factor.astype(float)))
     # Left in, the rounding error of a zero would be multiplied by the other factor's largest.
-    return vectors, jnp.where(values <= 4 * jnp.finfo(values.dtype).eps * values[:, -1:], 0, values)
+    entries = (
+        jnp.finfo(factor.dtype).eps
+        * factor.shape[1] ** 0.5
+        * einsum("si,sik->sk", diagonal(factor), vectors**2)
+    )
+    return vectors, jnp.where(values <= 4 * (entries + EPS * values[:, -1:]), 0, values)
 
 
 @jax.jit
@@ -98,19 +100,19 @@ class Fisher(Result):
     def matvec(self, v: PyTree) -> PyTree:
         """F v, for a pytree that is shaped like the parameters."""
         parameters = self._layout.parameters
-        return parameters.build(self._times(parameters.read(v, "v")))
+        return parameters.build(self._times(parameters.read(v, "v")), cast=False)
 
     def solve(self, v: PyTree, damping: float) -> PyTree:
         """inv(F + damping I) v. With no damping, a singular F gives the shortest solution."""
         check_size("damping", damping)
         parameters = self._layout.parameters
         return parameters.build(
-            self._solved(parameters.read(v, "v"), jnp.asarray(damping, parameters.precision))
+            self._solved(parameters.read(v, "v"), jnp.asarray(damping, parameters.precision)), cast=False
         )
 
     def diagonal(self) -> PyTree:
         """The diagonal of this operator, shaped like the parameters."""
-        return self._layout.parameters.build(self._diagonal())
+        return self._layout.parameters.build(self._diagonal(), cast=False)
 
     def to_dense(self) -> Array:
         """The matrix, in the order of `jax.flatten_util.ravel_pytree`."""

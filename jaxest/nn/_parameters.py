@@ -28,7 +28,7 @@ class Parameters:
     @classmethod
     def of(cls, params: PyTree) -> tuple["Parameters", list[Array]]:
         keyed, structure = jax.tree.flatten_with_path(params)
-        places = tuple(_trained([leaf for _, leaf in keyed]))
+        places = tuple(_trained(params))
         if not places:
             raise TypeError(
                 "The parameters hold no floating-point array. Pass the pytree that `apply` takes first."
@@ -52,12 +52,15 @@ class Parameters:
         """Of the curvature. Half precision cannot be factorised, so it is raised to single."""
         return jnp.result_type(jnp.float32, *self.dtypes)
 
+    @property
+    def eps(self) -> float:
+        """The rounding error of the coarsest parameter."""
+        return max(float(jnp.finfo(dtype).eps) for dtype in self.dtypes)
+
     def read(self, tree: PyTree, name: str) -> list[Array]:
         """The leaves of a pytree that is shaped like the parameters, in the curvature's precision."""
         found = jax.tree.leaves(tree)
-        leaves = [
-            found[i] for i in (range(len(found)) if len(found) == len(self.places) else _trained(found))
-        ]
+        leaves = found if len(found) == len(self.places) else [found[i] for i in _trained(tree)]
         if len(leaves) != len(self.places):
             raise ValueError(
                 f"{name} has {len(leaves)} arrays, but the parameters have {len(self.places)}. "
@@ -78,18 +81,27 @@ class Parameters:
         return self.structure.unflatten(every)
 
 
-def _trained(leaves: Sequence[Any]) -> list[int]:
-    # Beside flags and functions, a Python float is a setting, such as a dropout rate.
-    is_module = any(isinstance(leaf, bool) or callable(leaf) for leaf in leaves)
-    return [
-        i
-        for i, leaf in enumerate(leaves)
-        if (
-            jnp.issubdtype(leaf.dtype, jnp.floating)
-            if hasattr(leaf, "dtype")
-            else isinstance(leaf, float) and not is_module
-        )
+def _trained(tree: PyTree) -> list[int]:
+    """In a module, a Python float is a setting, such as a dropout rate."""
+    marks = [
+        jnp.issubdtype(leaf.dtype, jnp.floating)
+        if hasattr(leaf, "dtype")
+        else isinstance(leaf, float) and not callable(node)
+        for node in jax.tree.leaves(tree, is_leaf=callable)
+        for leaf in jax.tree.leaves(node)
     ]
+    return [i for i, is_trained in enumerate(marks) if is_trained]
+
+
+def reciprocal(value: Array) -> Array:
+    """Zero at zero."""
+    return jnp.where(value == 0, 0, 1 / value)
+
+
+def direction(vector: Array) -> tuple[Array, Array]:
+    """The unit vector, and the length."""
+    length = jnp.linalg.norm(vector)
+    return vector * reciprocal(length), length
 
 
 def inner(left: PyTree, right: PyTree) -> Array:

@@ -126,12 +126,8 @@ class _Pass:
     ) -> list[Array]:
         def body(branch: int, inputs: Sequence[Array], probes: dict[Site, PyTree] = probes) -> list[Array]:
             own = {site: probe for site, probe in probes.items() if site.view.path[depth].branch == branch}
-            closed = (
-                eqn.params["branches"][branch]
-                if "branches" in eqn.params
-                else eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-            )
-            return self.run(bodies(eqn)[branch][0], [*getattr(closed, "consts", ()), *inputs], own, depth + 1)
+            closed = bodies(eqn)[branch][0]
+            return self.run(closed, [*closed.consts, *inputs], own, depth + 1)
 
         match eqn.primitive.name:
             case "remat2":

@@ -65,9 +65,9 @@ class Record(NamedTuple):
     def is_noisy(self) -> Array:
         return self.confirmed < self.expected / 4
 
-    def shortened(self, mix: Array, plane: Plane, targets: Array) -> Array:
+    def shortened(self, mix: Array, fisher: Array, targets: Array) -> Array:
         allowed = _MOST_CHANGE * targets + 4 * jnp.maximum(self.confirmed, 0)
-        asked = mix @ plane.curvature @ mix / 2
+        asked = mix @ fisher @ mix / 2
         return mix * jnp.where(self.is_noisy & (asked > allowed), jnp.sqrt(allowed / asked), 1)
 
 

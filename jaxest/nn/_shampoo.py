@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxest._arrays import Array, PyTree
+from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._inputs.wording import check_count, check_size
 from jaxest.nn._blocks import LARGEST_FACTOR
 from jaxest.nn._factors import einsum
-from jaxest.nn._parameters import all_finite
+from jaxest.nn._parameters import all_finite, reciprocal
 from jaxest.nn._skipping import unless_finite
 
 _MOMENTUM, _KEPT = 0.9, 0.99
@@ -51,7 +51,8 @@ def shampoo(
     >>> step.diagonal().round(2).tolist()
     [-0.5, -0.5]
     """
-    check_count("refresh_every", refresh_every)
+    if not is_traced(refresh_every):  # as it is under optax.inject_hyperparams
+        check_count("refresh_every", refresh_every)
     if not callable(learning_rate):
         check_size("learning_rate", learning_rate)
     adam = optax.scale_by_adam(_MOMENTUM, _KEPT)
@@ -116,5 +117,4 @@ def _grafted(mean: Array, roots: dict[int, Array], adam_step: Array) -> Array:
         return adam_step
     for axis, root in roots.items():
         mean = jnp.moveaxis(jnp.tensordot(root, mean, (1, axis)), 0, axis)
-    length = jnp.linalg.norm(mean.ravel())
-    return mean * jnp.where(length == 0, 0, jnp.linalg.norm(adam_step.ravel()) / length)
+    return mean * reciprocal(jnp.linalg.norm(mean.ravel())) * jnp.linalg.norm(adam_step.ravel())

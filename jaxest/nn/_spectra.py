@@ -11,7 +11,7 @@ from jaxest._report import plots
 from jaxest._report.report import Report
 from jaxest._results.result import Result
 from jaxest.nn._blocks import Layout
-from jaxest.nn._operators import BlockFisher, Fisher, check_fisher
+from jaxest.nn._operators import BlockFisher, Fisher, check_fisher, diagonalised
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,8 +39,8 @@ class _Side(NamedTuple):
     def of(cls, factor: Array) -> "_Side":
         if factor.ndim == 1:
             return cls(np.sort(factor)[::-1], np.argsort(factor)[::-1])
-        values, vectors = np.linalg.eigh(factor)
-        return cls(values[::-1].clip(0), vectors[:, ::-1])
+        vectors, values = (np.asarray(part, float)[0] for part in diagonalised(factor[None]))
+        return cls(values[::-1], vectors[:, ::-1])
 
     def leading(self, rank: int) -> Array:
         if self.vectors.ndim == 2:
@@ -169,7 +169,7 @@ class Spectra(Result):
 
 
 def spectra(fisher: Fisher) -> Spectra:
-    """Each weight matrix's spectrum, from a "kfac" or "ekfac" Fisher information, as a guide to a LoRA rank.
+    """Each weight matrix's spectrum, from the Kronecker factors of `fisher`, as a guide to a LoRA rank.
 
     A change U V' of rank r, with U the r leading eigenvectors of the inputs' factor, can reach their share of
     that factor's trace, and so of the layer's information; likewise for the outputs.
@@ -189,7 +189,7 @@ def spectra(fisher: Fisher) -> Spectra:
     for i, (name, block, factors) in enumerate(zip(layout.names, layout.blocks, fisher._factors)):
         count, inputs, _ = block.weights.shape
         for number in range(count * (inputs > 1)):
-            a, g = (np.asarray(factor[number], float) for factor in factors)
+            a, g = (np.asarray(factor[number]) for factor in factors)
             label = name if count == 1 else f"{name}[{number}]"
             matrices[label] = _Matrix(_Side.of(a[(slice(inputs),) * a.ndim]), _Side.of(g), i, number)
     if not matrices:

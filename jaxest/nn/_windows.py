@@ -139,6 +139,8 @@ def rearranged(eqn: JaxprEqn, window: Window) -> list[Window] | None:
         windows = [window.broadcast(shapes[0], params["broadcast_dimensions"])]
     elif name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
         windows = [window.reshaped(shapes[0])]
+    elif name == "tile":
+        windows = [window.with_axes(((count, 0), *axis) for count, axis in zip(params["reps"], window.axes))]
     elif name == "slice":
         windows = [window.sliced(params["start_indices"], shapes[0], params["strides"] or [1] * rank)]
     elif name in ("split", "unstack"):

@@ -1,3 +1,4 @@
+import collections
 import pickle
 
 import jax
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_breast_cancer
 
 import jaxest as jx
 from tests.nn.networks import dense_fisher, draws, mlp, mlp_params, normal, shaken
@@ -172,6 +174,7 @@ def test_an_operator_can_be_stored():
         ({"targets": LABELS[:5]}, r"targets have shape \(5,\), but the outputs call for \(12,\)"),
         ({"x": np.where(np.arange(12)[:, None] == 7, np.nan, X), "batch_size": 5}, "Example 2 of batch 1"),
         ({"mask": np.ones(5)}, "The mask has shape"),
+        ({"mask": np.full(12, 0.5)}, "other than 0 and 1"),
         ({"mask": np.zeros(12)}, "leaves no target"),
         ({"x": iter([])}, "no batch"),
         ({"x": iter([X, X]), "targets": [LABELS]}, "same number of batches"),
@@ -185,3 +188,41 @@ def test_bad_input_is_named(options, message):
 def test_a_vector_of_the_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"v has shape \(2, 3\) at `0.0`"):
         of_mlp("kfac").matvec(jax.tree.map(np.transpose, PARAMS))
+
+
+@pytest.mark.parametrize("structure", ["full", "kfac", "ekfac"])
+def test_inputs_in_large_units_do_not_drown_the_others_in_single_precision(structure):
+    x = load_breast_cancer().data
+    exact = np.linalg.inv(x.T @ x / 4 + np.eye(30)).diagonal() ** 0.5
+    with jax.enable_x64(False):
+        options = {"likelihood": "bernoulli", "structure": structure, "prior_precision": 1}
+        posterior = jx.nn.laplace(linear, np.zeros(30, np.float32), x, np.zeros(len(x)), **options)
+        assert_allclose(posterior.se, exact, rtol=0.02)
+
+
+def test_a_loader_may_fill_one_buffer_again():
+    def loader(buffer):
+        for value in (1, 2, 3):
+            buffer[:] = value
+            yield buffer
+
+    found = jx.nn.fisher(linear, np.ones(1), loader(np.zeros((2, 1))), likelihood="gaussian")
+    assert_allclose(found.to_dense(), [[14 / 3]])
+
+
+def test_squeezed_outputs_and_shared_inputs_are_taken_one_example_at_a_time():
+    def apply(w, inputs):
+        return (inputs["gain"] * inputs["x"] @ w).squeeze()
+
+    inputs = collections.UserDict(x=X, gain=2.0)
+    found = jx.nn.fisher(apply, np.ones((3, 2)), inputs, likelihood="gaussian", batch_size=11)
+    assert found._batches[0].single is not None
+    assert_allclose(found.diagonal(), 4 * (X**2).mean(0)[:, None] * [1, 1])
+
+
+def test_a_network_for_one_size_of_batch():
+    def apply(w, x):
+        assert len(x) == 12
+        return x @ w
+
+    assert_allclose(jx.nn.fisher(apply, np.ones(3), X, likelihood="gaussian").diagonal(), (X**2).mean(0))

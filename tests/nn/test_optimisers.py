@@ -132,7 +132,7 @@ def test_masked_targets_and_any_way_of_averaging_give_one_step():
 
     wanted = first_step(x, y, 8.0)
     assert abs(wanted).max() > 0.1
-    for divisor in (mask.sum(), mask.size, 1):
+    for divisor in (mask.sum(), mask.size, 0.37):
         assert_allclose(first_step(x, y, float(divisor)), wanted, atol=1e-4)
     assert_allclose(
         first_step(np.where(mask[..., None], x, 7 * x), np.where(mask, y, -100), 8.0), wanted, atol=1e-4
@@ -194,6 +194,33 @@ def test_whole_equinox_modules_with_dropout():
     for own in jax.random.split(key, 20):
         model, state = step(model, state, own)
     assert loss(model, key) < 0.7 * before
+
+
+def test_a_python_float_in_a_module_is_a_setting():
+    class Scaled(eqx.Module):
+        w: jax.Array
+        gain: float = 0.25
+
+        def __call__(self, x):
+            return self.gain * x @ self.w
+
+    assert list(jx.nn.layers(lambda model, x: model(x), Scaled(jnp.eye(3)), X).summary().index) == ["w"]
+
+
+@pytest.mark.parametrize("strength", [0.015, np.geomspace(1e-3, 1, 12, dtype=np.float32)])
+def test_a_penalty_in_the_gradients_is_followed_to_its_optimum(strength):
+    def loss(params, x, y):
+        return 3 * cross_entropy(params, x, y) + (strength * flat(params) ** 2).sum()
+
+    params, _ = trained(
+        jx.nn.kfac(mlp, X, likelihood="categorical"), loss, mlp_params(3, 3), repeated(100, X, LABELS)
+    )
+    assert abs(flat(jax.grad(loss)(params, X, LABELS))).max() < 1e-3
+
+
+def test_shampoo_takes_injected_hyperparameters():
+    opt, gradient = optax.inject_hyperparams(jx.nn.shampoo)(learning_rate=0.1), jnp.eye(2)
+    assert_allclose(jax.jit(opt.update)(gradient, opt.init(gradient))[0], -0.1 * gradient, atol=1e-6)
 
 
 def test_the_optimizer_of_flax_nnx():

@@ -177,3 +177,24 @@ def test_the_short_betaln_is_accurate_and_is_not_taken_for_a_kink():
     ]
     found = jax.jit(jax.vmap(jax.hessian(short), out_axes=-1))(pairs[a > 0])
     np.testing.assert_allclose(found, np.array(bends)[..., a > 0], rtol=1e-8, atol=1e-14)
+
+
+@pytest.mark.parametrize(("below", "shift"), [(6, 24), (0, 24)])
+def test_a_where_that_looks_like_a_negative_index_is_kept(below, shift):
+    hours = np.array([-1, -2, -3, 20, 22, 23])
+
+    def loglik(slope, row):
+        hour = row["hour"].astype(int)
+        return -((row["y"] - slope * jnp.where(hour < below, hour + shift, hour)) ** 2) / 2
+
+    assert jx.mle(loglik, 0.0, {"hour": hours, "y": hours % 24}).params == pytest.approx(1)
+
+
+def test_repairs_reach_inside_a_checkpoint():
+    def loglik(means, row):
+        return -(
+            (row["y"] - jax.checkpoint(lambda means, i: means[i] + np.float32([0])[0])(means, row["i"])) ** 2
+        )
+
+    with pytest.raises(ValueError, match="'i'"):
+        jx.mle(loglik, np.zeros(2), {"y": [1.0, 2, 3], "i": [0, 1, 2]})
