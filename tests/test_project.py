@@ -35,7 +35,8 @@ def output_of(code):
     ).stdout
 
 
-def test_the_readme_shows_the_quickstart_and_its_output():
+def test_the_readme_shows_the_quickstart_and_its_output(monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")  # as a user runs it
     (code,), (shown,) = (blocks(ROOT / "README.md", language) for language in ("python", "text"))
     assert code == (ROOT / "examples" / "quickstart.py").read_text()
     assert output_of(code) == shown

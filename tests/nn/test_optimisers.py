@@ -251,6 +251,5 @@ def test_a_batch_that_is_sharded_over_devices_gives_the_same_steps():
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     }
     subprocess.run([sys.executable, "-m", "tests.nn.sharded_run"], check=True, env=environment)

@@ -7,8 +7,21 @@ import pytest
 
 matplotlib.use("Agg")
 
-# Nearly all of the tests' time is compilation, which this cuts by a third.
-jax.config.update("jax_disable_most_optimizations", True)
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_compiles(tmp_path_factory, worker_id):
+    """Nearly all of the tests' time is compilation. Workers and child processes share it, and skip its polish."""
+    folder = tmp_path_factory.getbasetemp()
+    settings = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str((folder if worker_id == "master" else folder.parent) / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
+        yield
 
 
 @pytest.fixture
