@@ -1,4 +1,5 @@
 import gc
+import time
 from pathlib import Path
 
 import jax
@@ -6,6 +7,23 @@ import matplotlib
 import pytest
 
 matplotlib.use("Agg")
+
+
+_START = time.monotonic()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--minutes", type=float, help="skip the slow tests that would start after this long")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+
+
+def pytest_runtest_setup(item):
+    minutes = item.config.getoption("minutes")
+    if minutes is not None and item.get_closest_marker("slow") and time.monotonic() - _START > 60 * minutes:
+        pytest.skip(f"slow, and {minutes:g} minutes have passed")
 
 
 @pytest.fixture(autouse=True, scope="session")

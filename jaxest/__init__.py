@@ -45,7 +45,7 @@ from jaxest._results.test import Test
 from jaxest._solving.verdict import STATUSES
 
 if TYPE_CHECKING:
-    from jaxest import nn
+    from jaxest import classical, evaluate, nn
 
 __version__ = "0.1.0"
 
@@ -66,11 +66,13 @@ __all__ = [
     "Test",
     "bootstrap",
     "bounded",
+    "classical",
     "combine",
     "compare",
     "cramer_rao",
     "design",
     "estimate",
+    "evaluate",
     "fisher",
     "fixed",
     "gmm",

@@ -22,6 +22,8 @@ FOLDERS = [
     "_results",
     "_estimators",
     "nn",
+    "classical",
+    "evaluate",
 ]
 
 
@@ -45,20 +47,21 @@ def test_the_readme_shows_the_quickstart_and_its_output(monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        "fitting",
-        "inference",
-        "information",
-        "tests",
-        "effects",
-        "moments",
-        "mixtures",
-        "mixed",
-        "priors",
-        "penalties",
-        "pipelines",
-        "bootstrap",
-        "studies",
-        "networks",
+        *(
+            "inference",
+            "tests",
+            "effects",
+            "moments",
+            "mixtures",
+            "penalties",
+            "studies",
+            "evaluation",
+            "classical",
+        ),
+        *(
+            pytest.param(page, marks=pytest.mark.slow)
+            for page in ("networks", "fitting", "information", "mixed", "priors", "pipelines", "bootstrap")
+        ),
     ],
 )
 def test_the_examples_of_a_page_run(page):

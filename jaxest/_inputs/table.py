@@ -23,7 +23,7 @@ class Table:
     """
 
     def __init__(self, data: Any) -> None:
-        self.index = _pandas_index(data)
+        self.index = pandas_index(data)
         self.coding = Coding(
             {k: m for k, m in data.matrices.items() if k in data} if isinstance(data, Design) else {}
         )
@@ -61,7 +61,7 @@ class Table:
         self.raw = {column.name: column for column in self.columns}
 
     def _shared_index(self) -> Any:
-        indexed = [column for column in self.columns if _pandas_index(column.source) is not None]
+        indexed = [column for column in self.columns if pandas_index(column.source) is not None]
         for column in indexed[1:]:
             check_order(indexed[0].source.index, column.source.index, column.title)
         return indexed[0].source.index if indexed else None
@@ -166,7 +166,7 @@ def option_column(table: Table | None, given: Any, option: str, n: int | None) -
         column = given
     elif not isinstance(given, str):
         column = Column(getattr(given, "name", None) or option.rstrip("="), given)
-        check_order(table and table.index, _pandas_index(given), option)
+        check_order(table and table.index, pandas_index(given), option)
     elif table is None:
         raise ValueError(
             f"A fit to traced data keeps only the columns that it used. Pass {option} as an array."
@@ -262,7 +262,7 @@ def _is_column(node: Any) -> bool:
     return not len(node) or node[0] is None or isinstance(node[0], numbers.Number | str | np.generic)
 
 
-def _pandas_index(data: Any) -> Any:
+def pandas_index(data: Any) -> Any:
     is_pandas = nw.dependencies.is_pandas_dataframe(data) or nw.dependencies.is_pandas_series(data)
     return data.index if is_pandas else None
 

@@ -174,3 +174,12 @@ def lines(
     if labels:  # there may be many
         ax.get_legend().set_bbox_to_anchor((1, 1))
     return _finished(ax, x_label, y_label)
+
+
+def reliability(ax: Any, confidence: Array, accuracy: Array, limits: Array, y_label: str) -> Any:
+    """Dots with bars, beside the diagonal on which the two agree."""
+    ax = _axes(ax, 4.5)
+    ax.axline((1, 1), slope=1, color="0.6", linewidth=1, linestyle="--")
+    (dots,) = ax.plot(confidence, accuracy, "o-", markersize=4)
+    ax.vlines(confidence, *limits.T, color=dots.get_color(), alpha=0.5)
+    return _finished(ax, "mean confidence", y_label)

@@ -226,7 +226,7 @@ class Estimate(Result):
 
     def _table(self, level: float, null: Any) -> dict[str, Array]:
         linear, limits = self._linear, self.conf_int(level)
-        statistic, p_value = wald.t_tests(linear, to_host(self._state.ranges), self._nulls(null))
+        statistic, p_value = self._tests(self._nulls(null))
         return {
             "estimate": linear.flat,
             "std_error": linear.se,
@@ -235,6 +235,9 @@ class Estimate(Result):
             "conf_low": limits[:, 0],
             "conf_high": limits[:, 1],
         }
+
+    def _tests(self, null: Array) -> tuple[Array, Array]:
+        return wald.t_tests(self._linear, to_host(self._state.ranges), null)
 
     def _nulls(self, null: Any) -> Array:
         default = np.broadcast_to(to_host(self._state.null), self._state.layout.size)

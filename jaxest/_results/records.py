@@ -14,6 +14,7 @@ from jaxest._resampling.refits import Refits
 from jaxest._resampling.simulations import Outcome, status_of
 from jaxest._results.bootstrap import Bootstrap
 from jaxest._results.estimate import Estimate
+from jaxest._results.exact import Exact
 from jaxest._results.plain_statistics import read_values
 from jaxest._results.profile import Profile
 from jaxest._results.result import Result
@@ -70,9 +71,9 @@ def _one(name: Any, result: PyTree, level: float) -> tuple[Method, list[Array], 
             [result.statistic, np.nan, result.p_value, np.nan], float
         )
         return Method(name, "test", (Leaf("statistic", ()),)), list(p[:, None]), status_of(p[2])
-    if isinstance(result, Bootstrap | Profile):
-        state = result._state if isinstance(result, Profile) else result._estimate._state
-        se = state.linear.se if isinstance(result, Profile) else result._moments[1]
+    if isinstance(result, Bootstrap | Profile | Exact):
+        state = result._estimate._state if isinstance(result, Bootstrap) else result._state
+        se = result._moments[1] if isinstance(result, Bootstrap) else state.linear.se
         status = state.code if state.origin is not None else status_of(state.linear.flat)
         return (
             Method(name, "interval", state.layout.leaves),

@@ -167,18 +167,21 @@ def _stepped(
     basis, (_, length) = zip(direction(ravel_pytree(proposal)[0]), direction(state.step))
     moves, own_slopes = zip(*(push(unravel(v)) for v in basis))
     own_slopes, slopes = jnp.array(own_slopes) / examples, jnp.array([inner(flat_gradient, v) for v in basis])
+    fisher = gram_of(*moves) / examples
+    rounding = 10 * network.parameters.eps * jnp.sqrt(fisher.diagonal() * abs(heads.losses).sum() / examples)
+    tolerance = 1e-3 * abs(own_slopes) + rounding
     scale, guess = jax.lax.cond(
-        abs(state.scale * slopes[0] - own_slopes[0]) <= 1e-3 * abs(own_slopes[0]),
+        abs(state.scale * slopes - own_slopes)[0] <= tolerance[0],
         lambda: (state.scale, jnp.zeros_like(length)),
         lambda: compared(
             flat_gradient, ravel_pytree(pull(None, 1 / examples))[0], theta, state.scale, is_first
         ),
     )
     extra_slopes = scale * slopes - own_slopes
-    surplus = state.surplus.revised(extra_slopes[1], length, guess)
+    sure_slopes = jnp.where(abs(extra_slopes) > tolerance, extra_slopes, 0)
+    surplus = state.surplus.revised(sure_slopes[1], length, guess)
     gram, decay = gram_of(*basis), scale * l2 * jnp.array([inner(theta, v) for v in basis])
     penalty = Plane(extra_slopes + decay, (scale * l2 + surplus.curvature) * gram, gram)
-    fisher = gram_of(*moves) / examples
     plane = Plane(scale * slopes + decay, fisher + penalty.curvature, gram)
 
     record = state.record.judging(plane, length)
@@ -195,7 +198,7 @@ def _stepped(
         reduction_ratio=ratio,
         step=share * step,
         record=record.promising(-plane.change(share * mix)),
-        surplus=surplus._replace(slope=inner(extra_slopes, mix) * reciprocal(jnp.linalg.norm(step))),
+        surplus=surplus._replace(slope=inner(sure_slopes, mix) * reciprocal(jnp.linalg.norm(step))),
         scale=scale,
         memory=memory,
     )

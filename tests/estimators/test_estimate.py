@@ -102,6 +102,7 @@ def test_weights_gaps_text_and_masks():
         jx.estimate(gap, df)
 
 
+@pytest.mark.slow
 def test_gaps_that_only_an_inner_fit_reads():
     def mean(data, w):
         return jx.m_estimate(lambda m, row: (row["y"] - m) ** 2, 0.0, data, freq_weights=w).params

@@ -101,6 +101,7 @@ def test_the_three_tests_agree_for_linear_moments():
 
 
 @pytest.mark.parametrize("steps", [2, "iterate"])
+@pytest.mark.slow
 def test_inside_a_transformation(steps, x64):
     def slope(y):
         return jx.gmm(instrumented, np.zeros(4), DATA | {"y": y}, steps=steps).params[1]
@@ -138,6 +139,7 @@ def test_refusals(moments, options, message):
         jx.gmm(moments, 0.0, D1, **options)
 
 
+@pytest.mark.slow
 def test_replicates_with_no_root_diverge_as_the_likelihoods_do():
     init = {"a": 0.0, "b": 0.0}
     boot, peer = (
@@ -150,6 +152,7 @@ def test_replicates_with_no_root_diverge_as_the_likelihoods_do():
 
 
 @pytest.mark.parametrize("steps", ["iterate", "cue"])
+@pytest.mark.slow
 def test_the_bootstrap_repeats_every_kind_of_step(steps):
     fit = jx.gmm(instrumented, np.zeros(4), DATA, steps=steps)
     boot, shift = fit.bootstrap(4), Z.T @ (Y - X @ fit.params) / len(Y)

@@ -142,6 +142,7 @@ def test_nested_and_crossed_models_equal_tmb(name):
         assert_allclose([found.params[i][rows], found.se[i][rows]], [values, errors], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_nested_quadrature_equals_a_plain_double_sum():
     data = {"a": np.arange(24) // 8, "b": np.arange(24) // 3 + np.arange(24) // 8}
     data["y"] = np.random.default_rng(0).poisson(np.exp(data["a"] - data["b"] % 2))
@@ -170,6 +171,7 @@ def test_ragged_groups_give_the_multivariate_normal_and_its_conditionals():
     )
 
 
+@pytest.mark.slow
 def test_neyman_and_scotts_variance():
     rng, n = np.random.default_rng(0), 400
     data = {"g": np.arange(2 * n) // 2, "y": 3 * rng.normal(size=n).repeat(2) + rng.normal(0, 2, 2 * n)}
@@ -184,6 +186,7 @@ def test_neyman_and_scotts_variance():
 
 
 @pytest.mark.parametrize("solver", ["scan", "odeint"])
+@pytest.mark.slow
 def test_an_ode_for_each_subject_equals_its_closed_form(solver):
     rng, t = np.random.default_rng(1), np.tile(np.arange(1, 7) / 2, 12)
     g = np.arange(72) // 6
@@ -217,6 +220,7 @@ def test_an_ode_for_each_subject_equals_its_closed_form(solver):
     assert_allclose(solved.cov, exact.cov, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_variance_reaches_zero_and_its_test_is_a_mixture():
     data = ragged()
     fit = jx.mixed(one_way, ONE_WAY, data, random={"g": ()})
@@ -236,6 +240,7 @@ def test_a_variance_reaches_zero_and_its_test_is_a_mixture():
     assert_allclose(edge.flat, [0, 0, centred["y"].std()], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_bootstrap_draws_whole_herds():
     boot = herds().bootstrap(40, progress=False)
     counts = boot.weights(3)
@@ -247,6 +252,7 @@ def test_the_bootstrap_draws_whole_herds():
     assert np.isfinite(boot.conf_int()[:4]).all()
 
 
+@pytest.mark.slow
 def test_a_pipeline_and_the_sandwich_agree_on_the_units():
     data = ragged()
     found = jx.estimate(
@@ -258,6 +264,7 @@ def test_a_pipeline_and_the_sandwich_agree_on_the_units():
     assert_allclose(clustered.cov, fit.cov, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_frequency_weights_repeat_rows_and_gaps_are_dropped():
     counts = np.arange(56) % 3
     repeated = cbpp(CBPP.loc[CBPP.index.repeat(counts)])
@@ -293,6 +300,7 @@ def test_predictions_at_zero_and_averaged_over_the_effects():
         fit.predict(odds, new | {"herd": [1, 99]})
 
 
+@pytest.mark.slow
 def test_crossed_effects_allow_only_what_needs_no_units():
     fit = normal_model("Penicillin", "diameter", "plate", "sample")
     for call in (
@@ -309,6 +317,7 @@ def test_crossed_effects_allow_only_what_needs_no_units():
     assert_allclose(np.sqrt(boot.cov.diagonal())[:3], np.sqrt(fit.cov.diagonal())[:3], rtol=0.15)
 
 
+@pytest.mark.slow
 def test_under_vmap_with_traced_labels(x64):
     sets = [ragged(seed=seed) for seed in (0, 1)]
     fit = functools.partial(jx.mixed, one_way, ONE_WAY, random={"g": ()})
@@ -339,6 +348,7 @@ def test_refusals(options, error, message):
         jx.mixed(two_factors, 1.0, WIDE, **options)
 
 
+@pytest.mark.slow
 def test_binomial_responses_are_drawn_with_new_effects():
     fit = herds()
     totals = [fit.simulate(seed)["incidence"].sum() for seed in range(200)]
@@ -399,6 +409,7 @@ def test_covariances_that_are_singular_or_nearly_reach_the_maximum(sds):
     assert np.isfinite([fit.se["b"] for fit in fits]).all()
 
 
+@pytest.mark.slow
 def test_a_covariance_that_is_zero_has_profiles():
     data = growth_curves(0, (0, 0))
     noise = data["y"].reshape(15, 5) @ (np.eye(5) - TIME @ np.linalg.pinv(TIME))
@@ -409,6 +420,7 @@ def test_a_covariance_that_is_zero_has_profiles():
     assert low[1] < 0 < high.min()
 
 
+@pytest.mark.slow
 def test_nulls_and_refits_at_a_singular_covariance():
     def fitted(data, init=SLOPES):
         return jx.mixed(slopes, init, data, random={"g": (2,)}, response="y")

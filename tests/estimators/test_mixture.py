@@ -89,6 +89,7 @@ def test_an_empty_state_is_named():
         jx.mixture(normals, unit_start(0, 300), [-0.5, 0, 0.5], states=2)
 
 
+@pytest.mark.slow
 def test_labels_stay_aligned_across_replicates():
     fit = jx.mixture(normals, unit_start(-1, 1), np.tile([-11, -10, -9, 9, 10, 11], 5), states=2)
     assert_allclose(fit.bootstrap(2000, progress=False).se["mean"], 0.21, atol=0.015)
@@ -101,6 +102,7 @@ def test_labels_stay_aligned_across_replicates():
     assert np.isfinite(means).all(1).sum() > 200 and not (means[:, 0] > means[:, 1] + 1e-3).any()
 
 
+@pytest.mark.slow
 def test_the_parametric_bootstrap_and_profiles_agree_with_the_errors():
     fit = faithful()
     boot = fit.bootstrap(300, "parametric", progress=False)
@@ -135,6 +137,7 @@ def test_many_states_sum_a_binomial_to_its_poisson():
     assert_allclose([fit.params, fit.se], [6, 2 * (3 / 4) ** 0.5], rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_study_keeps_the_labels():
     def generate(key):
         return jax.random.normal(key, (60,)) + np.repeat([-3.0, 3.0], 30)
@@ -155,6 +158,7 @@ def test_refusals():
         faithful().test(one)
 
 
+@pytest.mark.slow
 def test_distant_multivariate_states_get_their_own_means_and_covariances():
     def joint(p, y, z):
         return jnp.log(p["w"][z]) + jax.scipy.stats.multivariate_normal.logpdf(y, p["mean"][z], p["cov"][z])

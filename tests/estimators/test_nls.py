@@ -75,6 +75,7 @@ def test_exact_data():
     assert (fit.se < 1e-9).all()
 
 
+@pytest.mark.slow
 def test_under_vmap(x64):
     def fit(y):
         return jx.nls(rate, INIT, {"conc": DATA.conc, "y": y}, response="y")

@@ -113,6 +113,7 @@ def pima_path():
     return fitted(logit, PIMA, 1.0).path(15).cross_validate(5)
 
 
+@pytest.mark.slow
 def test_cross_validation_and_criteria_choose_the_strength():
     path = pima_path()
     table = path.summary()
@@ -128,6 +129,7 @@ def test_cross_validation_and_criteria_choose_the_strength():
 
 
 @pytest.mark.parametrize(("l1", "l2"), [(0.03, 0), (0, 0.1)])
+@pytest.mark.slow
 def test_a_replicate_selects_again_and_keeps_the_strength_of_a_mean(l1, l2):
     boot = fitted(logit, PIMA, l1, l2).bootstrap(20, "poisson", progress=False)
     for i in range(4):
@@ -137,6 +139,7 @@ def test_a_replicate_selects_again_and_keeps_the_strength_of_a_mean(l1, l2):
     assert (boot.replicates == 0).any() == (l1 > 0)
 
 
+@pytest.mark.slow
 def test_the_derivative_in_the_strength(x64):
     data = {"x": np.eye(3), "y": np.array([3.0, 0.1, -2.0])}
 
@@ -170,6 +173,7 @@ def test_refusals():
             call()
 
 
+@pytest.mark.slow
 def test_a_wide_elastic_net_that_outgrows_its_working_set():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 400))
@@ -189,6 +193,7 @@ def test_a_wide_elastic_net_that_outgrows_its_working_set():
     assert_allclose([fit.edf, path.summary().edf.iloc[1]], hat.trace())
 
 
+@pytest.mark.slow
 def test_a_lasso_inside_a_statistic_and_labels_from_a_frame():
     data = {"x": pd.DataFrame({"u": [1.0] * 40}), "y": np.linspace(0, 6, 40)}
     init = INIT | {"const": jx.fixed(0.0)}

@@ -81,6 +81,7 @@ def test_normal_normal():
     assert_allclose(draws.predict(lambda m, y: y - m).params, np.array(D1) - draws.params)
 
 
+@pytest.mark.slow
 def test_dirichlet_multinomial():
     counts, alpha = np.array([12, 3, 25]), np.array([2.0, 1.0, 4.0])
     fit = jx.posterior(
@@ -138,6 +139,7 @@ def test_jeffreys_prior_adds_a_half_to_each_cell_of_a_separated_table(prior):
     assert_allclose(fit.loglik, simple_logit(fit.params, SEPARATED).sum(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_replicate_has_the_jeffreys_prior_of_its_own_rows():
     boot = jx.posterior(simple_logit, LOGIT, D2, prior="jeffreys_observed").bootstrap(30, progress=False)
     assert not boot.failures
@@ -148,6 +150,7 @@ def test_a_replicate_has_the_jeffreys_prior_of_its_own_rows():
         assert_allclose((w * (D2["y"] - p) + leverages * (0.5 - p)) @ x, 0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_jeffreys_prior_of_a_probit_takes_the_expected_information():
     x = np.c_[np.ones(8), D2["x"]]
 
@@ -183,10 +186,12 @@ def test_jeffreys_prior_of_a_probit_takes_the_expected_information():
         ),
     ],
 )
+@pytest.mark.slow
 def test_jeffreys_prior_in_closed_form(loglik, init, support, mode):
     assert_allclose(jx.posterior(loglik, init, D1, prior="jeffreys", support=support).flat, mode, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_under_a_transformation(x64):
     def evidence(sd):
         return jx.posterior(
@@ -233,6 +238,7 @@ def test_distributions_declare_their_supports_and_leave_fixed_entries_out():
     assert fit.params == 0 and fit.on_bound.all()
 
 
+@pytest.mark.slow
 def test_jeffreys_prior_without_a_level_keeps_the_other_parameters():
     data = {"y": SEPARATED["y"], "x": np.c_[1 - SEPARATED["x"], SEPARATED["x"], np.zeros(7)]}
     with pytest.raises(jx.FitError, match="do not determine") as caught:

@@ -27,6 +27,7 @@ def assert_within_error(table, figure, expected):
     assert (abs(table[figure] - np.array(expected)) <= 3.5 * table[f"{figure}_mcse"]).all()
 
 
+@pytest.mark.slow
 def test_the_wald_intervals_coverage_is_the_exact_binomial_sum():
     def wald(y):
         return jx.Estimate(y.mean(dtype=float), y.var(dtype=float) / len(y))
@@ -48,6 +49,7 @@ def test_the_wald_intervals_coverage_is_the_exact_binomial_sum():
     )
 
 
+@pytest.mark.slow
 def test_every_figure_and_a_power_curve_for_students_t(compilations):
     def estimate(y):
         fit = jx.nls(lambda m, y: m, 0.0, y)
@@ -83,6 +85,7 @@ def binary(key, n=14):
 
 
 @pytest.mark.parametrize("most_in_python", [400, 0])
+@pytest.mark.slow
 def test_each_replicate_equals_its_own_fit_failures_included(most_in_python, monkeypatch):
     def estimate(data):
         fit = jx.mle(logit, np.zeros(2), data)
@@ -116,6 +119,7 @@ def inner(y):
     }
 
 
+@pytest.mark.slow
 def test_profiles_and_bootstraps_inside_are_the_same_compiled_or_not():
     compiled = jx.study(normals, inner, 0.0, 400, progress=False)
     in_python = jx.study(lambda key: np.asarray(normals(key)), inner, 0.0, 4, progress=False)
@@ -195,6 +199,7 @@ def test_an_interrupted_study_keeps_its_cells():
         ),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_raise(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         jx.study(*arguments, 4, **options)

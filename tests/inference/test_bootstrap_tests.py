@@ -38,6 +38,7 @@ def test_the_wild_test_is_cameron_gelbach_and_millers(name):
     assert sum(bar.get_height() * bar.get_width() for bar in ax.patches) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_parametric_test_of_a_variance_on_its_bound_is_exact():
     y = np.array([2, -2, 1, -2, 1.5, -1])
     fit = jx.mle(

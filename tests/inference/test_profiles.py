@@ -144,6 +144,7 @@ def test_nested_fits_must_share_their_rows():
 
 
 @pytest.mark.parametrize("method", ["lr", "score"])
+@pytest.mark.slow
 def test_tests_under_vmap(method, x64):
     def test(y):
         return jx.mle(normal, NORMAL, y).test(lambda p: p["mean"] - 2, method)

@@ -186,6 +186,7 @@ def test_a_subsample_and_a_misspelt_second_response_are_refused():
             jx.posterior(model, None, FRAME)
 
 
+@pytest.mark.slow
 def test_traced_data_keep_whole_columns_and_bounds_that_follow_them(x64):
     def centred(x, y):
         sd = numpyro.sample("sd", dist.Uniform(0, 3 * y.max()))

@@ -30,6 +30,7 @@ def travel():
     return jx.design(df, x="0 + wait + gcost + I(1 * (mode == 'air'))")
 
 
+@pytest.mark.slow
 def test_conditional_logit_with_ragged_choice_sets(travel):
     fit = jx.mle(choice, jx.per("x"), travel, group="individual")
     model = ConditionalLogit(travel["y"].to_numpy(int), travel["x"], groups=travel["individual"].to_numpy())

@@ -49,6 +49,7 @@ def test_every_replicate_equals_statsmodels():
         assert (abs(replicate - exact.params) / fit.se).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_model_with_several_optima_is_refitted_from_the_estimate():
     case, fit = CASES["zinb_biochemists"](), fitted("zinb_biochemists")
     boot = fit.bootstrap(40)
@@ -138,6 +139,7 @@ def test_separated_resamples_are_counted_and_signed():
     assert f"{boot.failures['diverged']} diverged" in str(boot) and "finite replicates only" in str(boot)
 
 
+@pytest.mark.slow
 def test_a_group_that_is_not_drawn_spoils_only_its_own_parameter():
     data = {"g": [0, 0, 0, 0, 0, 0, 0, 1], "y": np.arange(8.0)}
     boot = jx.mle(lambda m, row: unit_normal(m[row["g"]], row["y"]), np.zeros(2), data).bootstrap(50)

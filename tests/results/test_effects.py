@@ -130,6 +130,7 @@ def test_the_rows_own_variation_is_included(fit):
     assert_allclose(boot.replicates[4], np.average(BIRTHS.y, weights=boot.weights(4)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_marginal_effect_equals_its_pipeline():
     data, counts = jx.design(BIRTHS, x="lwt + smoke"), np.arange(189) % 3
 
@@ -179,6 +180,7 @@ def test_per_leaves_out_a_level_that_was_dropped():
     assert_allclose(fit.predict(lambda p, row: p[row["g"]], {"g": ["a"]}).params, [4.5])
 
 
+@pytest.mark.slow
 def test_averages_under_vmap(x64):
     def effect(y):
         fit = jx.mle(logit, jx.per("x"), jx.design(BIRTHS, x="lwt") | {"y": y})
@@ -282,6 +284,7 @@ def test_a_step_in_the_parameters_gets_no_wald_error(fit):
     assert np.isnan(fit.predict(lambda b, row: 1.0 * (chance(b, row) > 0.4)).se).all()
 
 
+@pytest.mark.slow
 def test_a_traced_flag_gets_its_contrast(x64):
     fit_of = functools.partial(jx.mle, simple_logit, {"a": 0.0, "b": 0.0})
 
@@ -315,6 +318,7 @@ def test_a_subgroup_keeps_its_own_number_of_clusters():
     assert_allclose([*joint.se.values(), joint.df], [members["a"].se, members["b"].se, 2])
 
 
+@pytest.mark.slow
 def test_fits_from_a_transformation_keep_their_clusters(x64):
     def fit(column, cluster):
         options = {"missing": "drop", "cov": jx.Cluster(cluster)}

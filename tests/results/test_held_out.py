@@ -80,6 +80,7 @@ def test_frequency_weights_equal_repeated_rows():
         assert_allclose([weighted.params, weighted.se], [repeated.params, repeated.se], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_fold_that_cannot_be_predicted_raises():
     data = {"g": [0, 0, 0, 0, 0, 0, 0, 1], "y": np.arange(8.0)}
     fit = jx.mle(lambda m, row: unit_normal(m[row["g"]], row["y"]), np.zeros(2), data)

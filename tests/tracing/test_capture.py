@@ -42,6 +42,7 @@ def test_results_are_numpy_float64_and_the_scope_closes():
     assert jnp.ones(1).dtype == np.float32
 
 
+@pytest.mark.slow
 def test_an_array_shared_with_32_bit_code_keeps_its_digits_and_still_works_there():
     offsets = np.array([1e8 + 0.5, 1.0])
     theirs = jax.jit(lambda t: t * offsets)

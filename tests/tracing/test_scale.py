@@ -35,6 +35,7 @@ def outputs(folder, *commands):
     return [dict(np.load(file)) for file in files]
 
 
+@pytest.mark.slow
 def test_the_same_replicates_on_one_device_on_four_and_on_two_hosts(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -55,6 +56,7 @@ def test_the_same_replicates_on_one_device_on_four_and_on_two_hosts(tmp_path):
     assert_allclose(four["streamed"], sm.Logit(y, x).fit(disp=0).params, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_plan_for_accelerators_gives_the_same_replicates(monkeypatch):
     def results():
         study = jx.study(
@@ -95,6 +97,7 @@ def large_data():
     return x, y
 
 
+@pytest.mark.slow
 def test_rows_streamed_from_a_file_give_the_same_results(tmp_path, monkeypatch):
     def results(x):
         options = {"response": "y", "support": [0, 1], "missing": "drop", "extra": lambda beta: -beta @ beta}

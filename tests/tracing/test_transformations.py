@@ -29,6 +29,7 @@ def test_32_bit_transformations_give_the_line_to_add():
 
 @pytest.mark.usefixtures("x64")
 class TestWithX64:
+    @pytest.mark.slow
     def test_a_fit_leaves_jit_whole(self):
         traced, eager = jax.jit(normal_fit)(Y), normal_fit(Y)
         assert list(traced.params) == ["s", "m"] and traced.ok and traced.status == "converged"
@@ -48,6 +49,7 @@ class TestWithX64:
         with pytest.raises(TypeError, match="batch"):
             fits.summary()
 
+    @pytest.mark.slow
     def test_inference_inside_jit_with_traced_clusters(self):
         def analyse(data):
             fit = jx.mle(simple_logit, ZEROS, data, cov=jx.Cluster("g", "h", kind="CR1S"), missing="drop")
@@ -65,6 +67,7 @@ class TestWithX64:
         for traced, eager in zip(jax.jit(analyse)(data), analyse(data)):
             assert_allclose(traced, eager, rtol=1e-6)
 
+    @pytest.mark.slow
     def test_intervals_inside_vmap_and_a_start_out_of_bounds(self):
         def fit_from(start):
             fit = jx.mle(lambda sd, y: stats.norm.logpdf(y, 0, sd), jx.positive(start), Y)
@@ -74,6 +77,7 @@ class TestWithX64:
         assert ok.tolist() == [True, False]
         assert_allclose(limits[0], fit_from(1.0)[1], rtol=1e-7)
 
+    @pytest.mark.slow
     def test_derivatives_in_the_data(self):
         def figures(y):
             fit = normal_fit(y)
@@ -95,6 +99,7 @@ class TestWithX64:
 
         assert jax.jit(jax.grad(jax.grad(shrunk)))(1.0) == pytest.approx(2 * 3 / 2**3)
 
+    @pytest.mark.slow
     def test_bounds_fixed_values_and_charts(self):
         def shares(held, weights):
             init = jx.fixed(

@@ -1,0 +1,67 @@
+"""The area under the ROC curve."""
+
+from typing import Any
+
+import numpy as np
+from scipy import optimize, stats
+
+from jaxest._arrays import Array
+from jaxest._inputs.vectors import flags, numbers
+from jaxest._results.estimate import Estimate
+from jaxest._results.exact import Exact, Method, state_of
+from jaxest._tracing.scope import float64
+from jaxest.evaluate._questions import Questions
+
+
+@float64
+def auc(labels: Any, scores: Any) -> Estimate:
+    """The chance that a positive outscores a negative, with ties as a half, and DeLong's errors.
+
+    `scores` may be a dict or a frame of several models' on the same rows. `.delta(lambda auc: auc["a"] -
+    auc["b"])` is then DeLong's paired test.
+
+    >>> import jaxest as jx
+    >>> found = jx.evaluate.auc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    >>> print(f"{found.params:.2f} {found.se:.3f}")
+    0.75 0.354
+    """
+    questions = Questions.of("scores", scores, numbers, labels=labels)
+    is_positive, values = (
+        flags(questions.beside["labels"]) == 1,
+        np.column_stack(list(questions.values.values())),
+    )
+    m, n = int(is_positive.sum()), int((~is_positive).sum())
+    if min(m, n) < 2:
+        raise ValueError(
+            f"The error of an AUC needs two positives and two negatives, but the labels have {m:,} and {n:,}."
+        )
+    # Each row's placement is the share of the other class that it beats.
+    ranks = stats.rankdata(values, axis=0)
+    positives, negatives = (
+        (ranks[rows] - stats.rankdata(values[rows], axis=0)) / others
+        for rows, others in ((is_positive, n), (~is_positive, m))
+    )
+    areas, cov = positives.mean(0), np.atleast_2d(np.cov(positives.T) / m + np.cov(negatives.T) / n)
+    errors, is_perfect = np.sqrt(cov.diagonal()), np.isin(areas, [0, 1])
+
+    def limits(level: float) -> tuple[Array, Array]:
+        z = stats.norm.isf((1 - level) / 2)
+        reach = optimize.brentq(lambda gap: gap - z * _model_error(1 - gap, m, n), 1e-15, 1)
+        margins = np.where(is_perfect, reach, z * errors)
+        return (areas - margins).clip(0, 1), (areas + margins).clip(0, 1)
+
+    def test(null: Array) -> tuple[Array, Array]:
+        statistic = (areas - null) / np.where(is_perfect, _model_error(null, m, n), errors)
+        return statistic, 2 * stats.norm.sf(abs(statistic))
+
+    intervals = "normal" + "; where the classes are apart, by Hanley and McNeil's variance" * bool(
+        is_perfect.any()
+    )
+    state = state_of(questions.shaped(areas), cov, "Area under the ROC curve", "DeLong's", 0.5, label="auc")
+    return Exact(state, Method(intervals, limits, "against the normal", test))
+
+
+def _model_error(area: Array, m: int, n: int) -> Array:
+    """Hanley and McNeil's, made symmetric in the classes. It needs no overlap between them."""
+    shape = (1 - area) / (2 - area) + area / (1 + area)
+    return np.sqrt(area * (1 - area) * (1 + ((m + n) / 2 - 1) * shape) / (m * n))

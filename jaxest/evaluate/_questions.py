@@ -1,0 +1,49 @@
+"""The results of one model or of several on the same questions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from jaxest._arrays import Array, PyTree
+from jaxest._inputs.columns import Column
+from jaxest._inputs.vectors import aligned, require_rows
+
+
+class Questions(NamedTuple):
+    values: dict[str, Array]
+    """By model."""
+    is_several: bool
+    beside: dict[str, Column]
+    """The other columns that were given, such as the clusters."""
+
+    @classmethod
+    def of(cls, name: str, given: Any, read: Callable[[Column], Array], **others: Any) -> "Questions":
+        """`given` is one model's column, or a dict or a frame with one for each model."""
+        frame = nw.from_native(given, pass_through=True)
+        if isinstance(frame, nw.DataFrame):
+            given = {key: frame[key].to_native() for key in frame.columns}
+        is_several = isinstance(given, Mapping)
+        models = {str(key): own for key, own in given.items()} if is_several else {name: given}
+        others = {f"{key}=": own for key, own in others.items() if own is not None}
+        if not models:
+            raise ValueError(f"{name} holds no model. Pass a column, or a dict with one for each model.")
+        columns = dict(zip([*models, *others], aligned(models | others)))
+        values = {key: read(columns[key]) for key in models}
+        return cls(values, is_several, {key[:-1]: columns[key] for key in others})
+
+    def shaped(self, values: Any) -> PyTree:
+        return dict(zip(self.values, values, strict=True)) if self.is_several else values[0]
+
+    @property
+    def clusters(self) -> Array | None:
+        return None if "cluster" not in self.beside else codes_of(self.beside["cluster"])[0][0]
+
+
+def codes_of(*columns: Column) -> tuple[list[Array], list[Any]]:
+    """Codes from 0, and the labels that the columns have between them."""
+    for column in columns:
+        require_rows(column, ~column.gaps.missing, "a missing value", "Drop those rows.")
+    levels = list(dict.fromkeys(level for column in columns for level in column.levels()))
+    return [column.codes(levels).astype(np.int64) for column in columns], levels
