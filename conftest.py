@@ -28,7 +28,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _quick_compiles(tmp_path_factory, worker_id):
-    """Nearly all of the tests' time is compilation. Workers and child processes share it, and skip its polish."""
+    """Nearly all of the tests' time is compilation, so processes share it and skip its polish."""
     folder = tmp_path_factory.getbasetemp()
     settings = {
         "jax_disable_most_optimizations": True,

@@ -45,7 +45,7 @@ from jaxest._results.test import Test
 from jaxest._solving.verdict import STATUSES
 
 if TYPE_CHECKING:
-    from jaxest import classical, evaluate, nn
+    from jaxest import classical, evaluate, models, nn
 
 __version__ = "0.1.0"
 
@@ -80,6 +80,7 @@ __all__ = [
     "mixed",
     "mixture",
     "mle",
+    "models",
     "named",
     "natural_gradient",
     "nls",

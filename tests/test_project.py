@@ -24,6 +24,7 @@ FOLDERS = [
     "nn",
     "classical",
     "evaluate",
+    "models",
 ]
 
 

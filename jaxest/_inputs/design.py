@@ -1,5 +1,6 @@
 """From a frame and formulas to data with matrix columns."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from jaxest._inputs.coding import Design
@@ -21,7 +22,11 @@ def design(data: Any, /, **formulas: str) -> Design:
     """
     from formulaic.utils.context import capture_context
 
-    table, context = Table(data), dict(capture_context(1) or {})
+    return designed(data, formulas, capture_context(1) or {})
+
+
+def designed(data: Any, formulas: Mapping[str, Any], context: Mapping[str, Any]) -> Design:
+    table = Table(data)
     if not table.is_flat_mapping or not formulas:
         raise TypeError(
             'jx.design takes a frame or a dict of columns, and formulas such as x="age + C(edu)".'
@@ -30,13 +35,15 @@ def design(data: Any, /, **formulas: str) -> Design:
     for name, formula in formulas.items():
         if not isinstance(formula, str):
             raise TypeError(f'{name}= takes a formula such as "age + C(edu)", not {formula!r}.')
-        mentioned = {
-            word: value for word, value in context.items() if word in formula and word not in table.raw
-        }
-        matrices[name], built[name] = Matrix.learn(formula, table.raw, mentioned)
+        matrices[name], built[name] = Matrix.learn(formula, table.raw, mentioned_in(formula, context, table))
     every = table.coding.matrices | matrices
     for name in matrices.keys() & {source for matrix in every.values() for source in matrix.sources}:
         raise ValueError(
             f"The matrix {name!r} would replace a column that a formula reads. Give it another name."
         )
     return Design(table.natives() | built, every)
+
+
+def mentioned_in(formula: str, context: Mapping[str, Any], table: Table) -> dict[str, Any]:
+    """The caller's variables that a formula may use."""
+    return {word: value for word, value in context.items() if word in formula and word not in table.raw}

@@ -20,8 +20,8 @@ def aligned(given: Mapping[Any, Any]) -> list[Column]:
     for column in others:
         if column.shape[0] != first.shape[0]:
             raise ValueError(
-                f"There are {first.shape[0]:,} rows in {first.title} and {column.shape[0]:,} in {column.title}. "
-                "They must be of the same rows."
+                f"There are {first.shape[0]:,} rows in {first.title} and {column.shape[0]:,} in "
+                f"{column.title}. They must be of the same rows."
             )
     indexed = [column for column in columns if pandas_index(column.source) is not None]
     for column in indexed[1:]:
@@ -62,3 +62,11 @@ def flags(column: Column) -> Array:
 def require_rows(column: Column, is_valid: Array, fault: str, remedy: str) -> None:
     if (rows := np.flatnonzero(~is_valid.reshape(len(is_valid), -1).all(1))).size:
         raise ValueError(f"Found {fault} in {column.title}, {rows_phrase(rows)}. {remedy}")
+
+
+def codes_of(*columns: Column) -> tuple[list[Array], list[Any]]:
+    """Codes from 0, and the labels that the columns have between them."""
+    for column in columns:
+        require_rows(column, ~column.gaps.missing, "a missing value", "Drop those rows.")
+    levels = list(dict.fromkeys(level for column in columns for level in column.levels()))
+    return [column.codes(levels).astype(np.int64) for column in columns], levels

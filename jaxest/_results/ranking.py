@@ -1,13 +1,16 @@
 """Fits of the same data, ranked."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxest._arrays import Array
+from jaxest._results.combination import combine
 from jaxest._results.fit import Fit
 from jaxest._results.nesting import check_same_data
 from jaxest._results.posterior_fit import PosteriorFit
+from jaxest._sources.least_squares import LeastSquares
 from jaxest._tracing.scope import float64
 
 if TYPE_CHECKING:
@@ -15,11 +18,20 @@ if TYPE_CHECKING:
 
 
 @float64
-def compare(fits: Mapping[str, Fit], *, prior: Mapping[str, float] | None = None) -> "pd.DataFrame":
+def compare(
+    fits: Mapping[str, Fit],
+    *,
+    prior: Mapping[str, float] | None = None,
+    folds: int | str | None = None,
+    seed: Any = 0,
+) -> "pd.DataFrame":
     """A frame with a row for each fit of the same data: its `loglik`, and `aic` and `bic` or `log_evidence`.
 
     Posteriors also get `log_bayes_factor`, against the best, and each model's posterior `probability`.
     `prior` gives the models' prior odds by name, which are by default even.
+
+    `description_length` is in bits: half the BIC, or minus the log evidence. With `folds`, `cv` is the mean
+    held-out loss on folds that all share, and `cv_se` is the error of its gap to the best.
 
     >>> import jaxest as jx
     >>> from jax.scipy.stats import norm
@@ -43,13 +55,15 @@ def compare(fits: Mapping[str, Fit], *, prior: Mapping[str, float] | None = None
     rows = {
         name: {"loglik": fit.loglik}
         | (
-            {"log_evidence": fit.log_evidence}
+            {"log_evidence": fit.log_evidence, "description_length": -fit.log_evidence / np.log(2)}
             if isinstance(fit, PosteriorFit)
-            else {"aic": fit.aic, "bic": fit.bic}
+            else {"aic": fit.aic, "bic": fit.bic, "description_length": fit.bic / np.log(4)}
         )
         for name, fit in fits.items()
     }
     table = pd.DataFrame.from_dict(rows, orient="index")
+    if folds is not None:
+        table = table.assign(**_held_out(fits, folds, seed))
     if "log_evidence" not in table or table.log_evidence.isna().any():
         if prior is not None:
             raise ValueError(
@@ -63,3 +77,14 @@ def compare(fits: Mapping[str, Fit], *, prior: Mapping[str, float] | None = None
     return table.assign(
         log_bayes_factor=factors, probability=odds * np.exp(factors) / (odds @ np.exp(factors))
     )
+
+
+def _held_out(fits: Mapping[str, Fit], folds: int | str, seed: Any) -> dict[str, Array]:
+    if len({isinstance(fit._source, LeastSquares) for fit in fits.values()}) > 1:
+        raise ValueError(
+            "Least squares is cross-validated by its squared error, and a likelihood by its log, so folds= "
+            "cannot compare the two. Call .cross_validate(loss=) on each, with one loss."
+        )
+    losses = combine({str(i): fit.cross_validate(folds, seed=seed) for i, fit in enumerate(fits.values())})
+    cov, best = losses.cov, losses.flat.argmin()
+    return {"cv": losses.flat, "cv_se": np.sqrt((cov.diagonal() + cov[best, best] - 2 * cov[best]).clip(0))}

@@ -68,7 +68,7 @@ def mean_difference(
     if equal_variance:
         pooled = np.average(variances, weights=sizes - 1)
         return _wald(
-            "difference", difference, (pooled / sizes).sum(), sizes.sum() - 2, "from the pooled variance"
+            "difference", difference, (pooled / sizes).sum(), len(x) + len(y) - 2, "from the pooled variance"
         )
     parts = variances / sizes
     df = parts.sum() ** 2 / (parts**2 / (sizes - 1)).sum()

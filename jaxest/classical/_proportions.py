@@ -56,7 +56,7 @@ def proportion(successes: Any, trials: int | None = None, *, method: str = "wils
 
 @float64
 def proportion_difference(x: Any, y: Any) -> Estimate:
-    """The difference of two independent proportions, with the interval that Newcombe (1998) builds from Wilson's.
+    """The difference of two independent proportions, with Newcombe's interval.
 
     Each of `x` and `y` is a column of 0 and 1, or a tuple (successes, trials). For two models that answer
     the same questions, use `jx.evaluate.compare`.
@@ -103,6 +103,6 @@ def _counts(name: str, given: Any, is_counted: bool) -> tuple[int, int]:
     count, n = given
     if np.ndim(count) or np.ndim(n) or count % 1 or n % 1 or not 0 <= count <= n or not n:
         raise ValueError(
-            f"Successes and trials are two whole numbers, with no more successes than trials, not {count!r} and {n!r}."
+            f"Successes and trials are whole numbers, with no more successes than trials, not {given!r}."
         )
     return int(count), int(n)

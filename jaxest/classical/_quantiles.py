@@ -14,7 +14,7 @@ from jaxest._tracing.scope import float64
 
 @float64
 def quantile(x: Any, q: Any = 0.5) -> Estimate:
-    """Sample quantiles, interpolated as NumPy's are. Each limit is an order statistic, chosen by the binomial.
+    """Sample quantiles, interpolated as NumPy's are. Each limit is an order statistic.
 
     The interval covers at least as often as its level, so a limit is infinite where the sample is too small.
 

@@ -63,7 +63,7 @@ def _read(
 def cross_entropy(
     labels: Any, probabilities: Any = None, *, logits: Any = None, smoothing: float = 0.0, cluster: Any = None
 ) -> Estimate:
-    """The mean of -log p(label), in nats. `smoothing` is the share of each label that is spread over all classes.
+    """The mean of -log p(label), in nats. `smoothing` spreads that share of each label over all classes.
 
     Labels count from 0. Probabilities or logits have a column for each class, or are a vector for class 1 of
     two.
@@ -79,7 +79,8 @@ def cross_entropy(
     losses = -np.where(targets > 0, targets * log_p, 0).sum(1)
     if (lost := np.flatnonzero(np.isinf(losses))).size:
         raise ValueError(
-            f"The loss is infinite in {rows_phrase(lost)}, where a target has probability 0. Pass logits=, which do not round to it."
+            f"The loss is infinite in {rows_phrase(lost)}, where a target has probability 0. "
+            "Pass logits=, which do not round to it."
         )
     return Estimate._of(
         means(rows._replace(values={"The loss": losses}), "Cross-entropy, in nats", "cross-entropy")

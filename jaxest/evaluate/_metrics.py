@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._estimators.bootstrap import bootstrap
+from jaxest._inputs.vectors import codes_of
 from jaxest._inputs.wording import check_choice, listing
 from jaxest._results.bootstrap import Bootstrap
-from jaxest.evaluate._questions import Questions, codes_of
+from jaxest.evaluate._questions import Questions
 
 
 def metric(
@@ -67,8 +68,9 @@ def f1(
     (truth, *guesses), classes = codes_of(questions.beside["labels"], *questions.values.values())
     if average == "binary" and (len(classes) > 2 or positive not in classes):
         raise ValueError(
-            f"The classes are {listing(list(map(repr, classes)))}, and a binary F1 needs two, of which one is "
-            f'positive={positive!r}. Pass classes and not probabilities, and set positive= or average="macro".'
+            f"The classes are {listing(list(map(repr, classes)))}, and a binary F1 needs two, of "
+            f"which one is positive={positive!r}. Pass classes and not probabilities, and set positive= or "
+            'average="macro".'
         )
     if average == "macro" and positive != 1:
         raise ValueError('positive= applies only to average="binary".')

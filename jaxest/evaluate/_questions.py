@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.columns import Column
-from jaxest._inputs.vectors import aligned, require_rows
+from jaxest._inputs.vectors import aligned, codes_of
 
 
 class Questions(NamedTuple):
@@ -39,11 +39,3 @@ class Questions(NamedTuple):
     @property
     def clusters(self) -> Array | None:
         return None if "cluster" not in self.beside else codes_of(self.beside["cluster"])[0][0]
-
-
-def codes_of(*columns: Column) -> tuple[list[Array], list[Any]]:
-    """Codes from 0, and the labels that the columns have between them."""
-    for column in columns:
-        require_rows(column, ~column.gaps.missing, "a missing value", "Drop those rows.")
-    levels = list(dict.fromkeys(level for column in columns for level in column.levels()))
-    return [column.codes(levels).astype(np.int64) for column in columns], levels

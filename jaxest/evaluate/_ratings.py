@@ -12,10 +12,10 @@ from jaxest._arrays import Array
 from jaxest._estimators.mle import mle
 from jaxest._inference.covariances import Cluster
 from jaxest._inputs.declarations import fixed, named
-from jaxest._inputs.vectors import numbers, require_rows
+from jaxest._inputs.vectors import codes_of, numbers, require_rows
 from jaxest._inputs.wording import quoted
 from jaxest._results.estimate import Estimate
-from jaxest.evaluate._questions import Questions, codes_of
+from jaxest.evaluate._questions import Questions
 
 
 def bradley_terry(first: Any, second: Any, outcome: Any = None, *, cluster: Any = None) -> Estimate:
@@ -69,6 +69,6 @@ def _require_comparable(names: list[str], i: Array, j: Array, won: Array) -> Non
     if count > 1:
         apart = groups == np.bincount(groups).argmin()
         raise ValueError(
-            f"There is no finite rating for {quoted(names, apart)}, which never lost to the others, never beat "
-            "them, or never met them. Add contests, or leave those out."
+            f"There is no finite rating for {quoted(names, apart)}, which never lost to the others, "
+            "never beat them, or never met them. Add contests, or leave those out."
         )

@@ -42,8 +42,9 @@ def means(questions: Questions, title: str, label: str) -> State:
     scores, clusters = np.column_stack(list(questions.values.values())), questions.clusters
     if (is_constant := np.ptp(scores, axis=0) == 0).any():
         raise ValueError(
-            f"{quoted(questions.values, is_constant)} is the same on every question, which says nothing of its "
-            "error. Leave it out; for answers that are right or wrong, `accuracy` and `mcnemar` still apply."
+            f"{quoted(questions.values, is_constant)} is the same on every question, which says nothing "
+            "of its error. Leave it out; for answers that are right or wrong, `accuracy` and `mcnemar` still "
+            "apply."
         )
     unit = "question" if clusters is None else "cluster"
     data = {"scores": scores, unit: np.arange(len(scores)) if clusters is None else clusters}
@@ -67,9 +68,7 @@ def accuracy(correct: Any, *, cluster: Any = None) -> Estimate:
     cov, trials, df, errors = np.cov(right.T, ddof=0) / n, np.full(len(shares), float(n)), np.inf, "binomial"
     if clusters is not None:
         if not (df := clusters.max()):
-            raise ValueError(
-                "cluster= has one cluster, which says nothing of the error. Leave it out, or use smaller ones."
-            )
+            raise ValueError("cluster= has one cluster, which says nothing of the error. Use smaller ones.")
         varies, cov = np.ptp(right, axis=0) > 0, np.zeros((len(shares),) * 2)
         if varies.any():
             own = {name: values for (name, values), kept in zip(questions.values.items(), varies) if kept}

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -15,7 +16,7 @@ _MOST = 10**15
 def size_for_width(
     width: float, *, accuracy: float | None = None, sd: float | None = None, level: float = 0.95
 ) -> int:
-    """The fewest questions for an interval of this whole width: Wilson's at `accuracy`, or a mean's with `sd`.
+    """The fewest questions for this whole width: of Wilson's interval at `accuracy`, or a mean's with `sd`.
 
     With neither, it is for an accuracy of 0.5, which needs the most.
 
@@ -82,7 +83,7 @@ def _share(option: str, given: float) -> float:
     return given
 
 
-def _least(is_enough: Callable[[int], bool]) -> int:
+def _least(is_enough: Callable[[int], Any]) -> int:
     most = 2
     while not is_enough(most):
         if (most := 2 * most) > _MOST:

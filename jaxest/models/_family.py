@@ -1,0 +1,89 @@
+"""What a regression's family and its link are made of."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr, ndtr
+from scipy import special
+
+from jaxest._arrays import Array
+
+
+class Link(NamedTuple):
+    """From the predictor to the mean, to its log and to the log of one less it, which a tail would round."""
+
+    forward: Callable[[Array], Array]
+    inverse: Callable[[Array], Array]
+    log: Callable[[Array], Array]
+    log_complement: Callable[[Array], Array]
+
+
+def _plain(forward: Callable, inverse: Callable) -> Link:
+    return Link(forward, inverse, lambda eta: jnp.log(inverse(eta)), lambda eta: jnp.log1p(-inverse(eta)))
+
+
+LINKS = {
+    "identity": _plain(np.positive, jnp.positive),
+    "log": _plain(np.log, jnp.exp)._replace(log=jnp.positive),
+    "inverse": _plain(np.reciprocal, jnp.reciprocal),
+    # In this form the two logs share their one softplus.
+    "logit": Link(
+        special.logit,
+        jax.nn.sigmoid,
+        lambda eta: eta - jax.nn.softplus(eta),
+        lambda eta: -jax.nn.softplus(eta),
+    ),
+    "probit": Link(special.ndtri, ndtr, log_ndtr, lambda eta: log_ndtr(-eta)),
+    "cloglog": Link(
+        lambda mean: np.log(-np.log1p(-mean)),
+        lambda eta: -jnp.expm1(-jnp.exp(eta)),
+        lambda eta: jnp.log(-jnp.expm1(-jnp.exp(eta))),
+        lambda eta: -jnp.exp(eta),
+    ),
+}
+
+
+class Terms(dict):
+    """What a family's functions get for one row: its other parameters by name, and these attributes."""
+
+    def __init__(self, extras: Mapping[str, Array], eta: Array, link: Link, row: Any) -> None:
+        super().__init__(extras)
+        self.eta, self.link, self.row = eta, link, row
+
+    @property
+    def mean(self) -> Array:
+        return self.link.inverse(self.eta)
+
+    @property
+    def log_mean(self) -> Array:
+        return self.link.log(self.eta)
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A distribution for `regress`. `jx.models.families` has examples to copy.
+
+    Its functions take `t`, with the linear predictor `t.eta`, `t.mean` through the link, `t.log_mean`, the
+    data's `t.row`, and each of the other parameters as `t[name]`.
+    """
+
+    log_prob: Callable[[Array, Terms], Array]
+    """Of the response and `t`."""
+    links: tuple[str, ...] = ("identity",)
+    """The first is the default."""
+    support: Any = None
+    """As for `jx.mle`."""
+    scale: str | None = None
+    """The name of a positive parameter, which `scale=` may give a formula."""
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The starts of any further parameters."""
+    mean: Callable[[Terms], Array] = lambda t: t.mean
+    """What is predicted."""
+    variance: Callable[[Terms], Array] | None = None
+    """For Pearson's residuals."""
+    classes: str | None = None
+    """"two", "many" or "ordered", if the response is a class, which then arrives as a code from 0."""

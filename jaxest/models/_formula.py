@@ -1,0 +1,131 @@
+"""A regression's formulas read against its data: the response, and the predictors of each row."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxest._arrays import Array
+from jaxest._inputs.coding import Design
+from jaxest._inputs.columns import Column
+from jaxest._inputs.formulas import Matrix
+from jaxest._inputs.table import Table
+from jaxest._inputs.wording import listing, suggestion
+from jaxest.models._family import Family, Link, Terms
+
+MEAN, OFFSET = "mean terms", "offset term"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Response:
+    """The left side of a formula. Its numbers are a column of their own, unless they are the raw one."""
+
+    text: str
+    matrix: Matrix | None = None
+    levels: list[Any] | None = None
+
+    @classmethod
+    def learn(cls, text: str, table: Table, classes: str | None, context: Mapping[str, Any]) -> "Response":
+        if (name := text.strip("`")) in table.raw:
+            response = cls(name)
+        elif name.isidentifier():
+            raise ValueError(f"The data have no column {name!r}. {suggestion(name, table.raw)}")
+        else:
+            response = cls(text, Matrix.learn(f"0 + I({text})", table.raw, context)[0])
+        if classes is None:
+            return response
+        column = response._column(table)
+        levels = column.levels()
+        if classes == "two" and column.is_numeric and set(levels) <= {0, 1}:
+            return response
+        if len(levels) < 2 or (classes == "two" and len(levels) > 2):
+            raise ValueError(
+                f"The response {name!r} has the values {listing(levels)}, but this family needs "
+                + (
+                    'two. For counts of successes, pass trials=; for more classes, family="multinomial".'
+                    if classes == "two"
+                    else "two or more."
+                )
+            )
+        if classes == "ordered" and not column.is_numeric and column.as_series().dtype != "category":
+            raise ValueError(
+                f"The order of {listing(levels)} is not known. Make {name!r} a categorical, with its categories in order."
+            )
+        return dataclasses.replace(response, levels=levels)
+
+    @property
+    def name(self) -> str:
+        return self.text if self.levels is None else f"{self.text} code"
+
+    def _column(self, table: Table) -> Column:
+        if self.matrix is None:
+            return table.columns[table.position(self.text, "The response")]
+        values = self.matrix.build(table.raw)
+        if values.shape[1] != 1:
+            raise ValueError(
+                f"The response {self.text!r} is not one number a row. Add it to the data as a column."
+            )
+        return Column(self.text, values[:, 0])
+
+    def values(self, table: Table) -> Array:
+        column = self._column(table)
+        return column.floats if self.levels is None else column.codes(self.levels)
+
+    def added_to(self, data: Any) -> Any:
+        table = Table(data)
+        if self.name in table.raw:  # as it is in simulated data
+            return data
+        return Design(table.natives() | {self.name: self.values(table)}, table.coding.matrices)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictor:
+    """A matrix column, and the label of the coefficient of each term that is used."""
+
+    column: str
+    labels: list[str]
+    used: list[bool]
+
+    @classmethod
+    def of(cls, data: Design, column: str, prefix: str = "", without: str | None = None) -> "Predictor":
+        terms = data.matrices[column].terms
+        return cls(
+            column, [prefix + term for term in terms if term != without], [term != without for term in terms]
+        )
+
+    def __call__(self, params: Mapping[str, Array], row: Any) -> Array:
+        coefficients = iter(params[label] for label in self.labels)
+        return row[self.column] @ jnp.stack([next(coefficients) if is_used else 0.0 for is_used in self.used])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Specification:
+    family: Family
+    link: Link
+    response: Response
+    means: list[Predictor]
+    others: dict[str, Predictor]
+    """The family's parameters that have formulas."""
+    has_offset: bool
+
+    def terms(self, params: Mapping[str, Array], row: Any) -> Terms:
+        etas = [predictor(params, row) for predictor in self.means]
+        eta = jnp.stack(etas) if self.family.classes == "many" else etas[0]
+        eta = eta + jnp.sum(row[OFFSET]) if self.has_offset else eta
+        extras = {name: predictor(params, row) for name, predictor in self.others.items()}
+        if self.family.scale in extras:
+            extras[self.family.scale] = jnp.exp(extras[self.family.scale])
+        return Terms({**params, **extras}, eta, self.link, row)
+
+    def loglik(self, params: Mapping[str, Array], row: Any) -> Array:
+        return self.family.log_prob(row[self.response.name], self.terms(params, row))
+
+    def mean(self, params: Mapping[str, Array], row: Any) -> Array:
+        found = self.family.mean(self.terms(params, row))
+        return (
+            dict(zip(map(str, self.response.levels), found))
+            if np.ndim(found) and self.response.levels
+            else found
+        )

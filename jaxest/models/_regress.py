@@ -1,0 +1,178 @@
+"""Regression from a formula and a family."""
+
+import collections
+import dataclasses
+import inspect
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxest._arrays import Array
+from jaxest._estimators.mle import mle
+from jaxest._estimators.nls import nls
+from jaxest._inputs.coding import Design
+from jaxest._inputs.columns import Column
+from jaxest._inputs.declarations import named, ordered, positive
+from jaxest._inputs.design import designed, mentioned_in
+from jaxest._inputs.table import Table, option_column
+from jaxest._inputs.vectors import require_rows
+from jaxest._inputs.wording import check_choice, quoted
+from jaxest._tracing.scope import float64
+from jaxest.models import families
+from jaxest.models._family import LINKS, Family
+from jaxest.models._formula import MEAN, OFFSET, Predictor, Response, Specification
+from jaxest.models._regression import Regression
+
+
+def regress(
+    formula: str,
+    data: Any,
+    family: str | Family = "gaussian",
+    link: str | None = None,
+    *,
+    offset: Any = None,
+    scale: str | None = None,
+    inflation: str | None = None,
+    **options: Any,
+) -> Regression:
+    """Fits a formula such as "visits ~ age + C(region)". The coefficients come first, labelled by their terms.
+
+    A Gaussian family with one variance is least squares, with its t tests. Any other is maximum likelihood.
+
+    Args:
+        family: The name of a function in `jx.models.families`, or a `Family`.
+        link: By default the family's first.
+        offset: Is added to the predictor: a column's name, an expression such as "np.log(years)", or an array.
+        scale: A right-hand side for the log of the family's scale parameter.
+        inflation: Likewise for the log odds of an extra zero, in a zero-inflated family.
+        options: The family's own, such as `trials=`, `event=` or `q=`, and those of `jx.mle`.
+
+    >>> import jaxest as jx
+    >>> fit = jx.models.regress("y ~ x", {"y": [1, 2, 3, 6], "x": [0, 0, 1, 1]}, "poisson")
+    >>> fit.names, fit.flat.round(4)
+    (['Intercept', 'x'], array([0.4055, 1.0986]))
+    """
+    from formulaic.utils.context import capture_context
+
+    return _regress(formula, data, family, link, offset, scale, inflation, options, capture_context(1) or {})
+
+
+@float64
+def _regress(
+    formula: str,
+    data: Any,
+    given: Any,
+    link: Any,
+    offset: Any,
+    scale: Any,
+    inflation: Any,
+    options: dict,
+    context: Any,
+) -> Regression:
+    if not isinstance(formula, str) or formula.count("~") != 1 or not formula.partition("~")[0].strip():
+        raise ValueError(
+            f'The formula needs a response, a "~" and the terms, as in "y ~ x + C(group)", not {formula!r}.'
+        )
+    left, right = (side.strip() for side in formula.split("~"))
+    table = Table(data)
+    family = _family(given, options, table)
+    check_choice("link", link := link or family.links[0], family.links)
+    sides = _other_sides(family, scale, inflation)
+
+    formulas = {MEAN: right} | {f"{name} terms": side for name, side in sides.items()}
+    if isinstance(offset, str):
+        formulas[OFFSET] = f"0 + `{offset}`" if offset in table.raw else f"0 + I({offset})"
+    response = Response.learn(left, table, family.classes, mentioned_in(left, context, table))
+    frame = response.added_to(designed(data, formulas, context))
+    if offset is not None and not isinstance(offset, str):
+        frame[OFFSET] = option_column(table, offset, "offset=", len(frame[MEAN])).floats
+
+    if family.classes in ("many", "ordered") and response.levels:
+        family = dataclasses.replace(family, support=list(range(len(response.levels))))
+    others = {name: Predictor.of(frame, f"{name} terms", f"{name}:") for name in sides}
+    spec = Specification(
+        family, LINKS[link], response, _means(frame, family, response), others, offset is not None
+    )
+    init = _start(spec, frame)
+    if given == "gaussian" and scale is None:
+        fit = nls(
+            spec.mean,
+            {label: init[label] for label in spec.means[0].labels},
+            frame,
+            response=response.name,
+            **options,
+        )
+    else:
+        law = {} if family.support is None else {"response": response.name, "support": family.support}
+        fit = mle(spec.loglik, init, frame, **law, **options)
+    return Regression(
+        fit._state, spec, f"{given if isinstance(given, str) else 'custom'}, with the {link} link"
+    )
+
+
+def _family(given: Any, options: dict[str, Any], table: Table) -> Family:
+    """Takes the family's own options out of `options`."""
+    if isinstance(given, Family):
+        return given
+    check_choice("family", given, families.BY_NAME)
+    owners = {name: inspect.signature(make).parameters for name, make in families.BY_NAME.items()}
+    own = {name: options.pop(name) for name in owners[given] if name in options}
+    for name in options:
+        if takers := [family for family, names in owners.items() if name in names]:
+            raise ValueError(f"{name}= applies only to the families {quoted(takers)}, not to {given!r}.")
+    for name in own.keys() & {"event", "trials"}:
+        if not isinstance(own[name], str):
+            raise TypeError(f"{name}= takes the name of a column. Add the values to the data.")
+        column = option_column(table, own[name], f"{name}=", None)
+        if name == "event":
+            is_flag = np.isin(column.floats, [0, 1]) | column.missing
+            require_rows(
+                column, is_flag, "a value other than 0 or 1", "Make it 1 for an event, and 0 where censored."
+            )
+    return families.BY_NAME[given](**own)  # type: ignore[operator]
+
+
+def _other_sides(family: Family, scale: str | None, inflation: str | None) -> dict[str, str]:
+    if scale is not None and family.scale is None:
+        raise ValueError("This family has no scale parameter, so scale= does not apply.")
+    if inflation is not None and "inflation" not in family.extras:
+        raise ValueError(
+            'inflation= applies only to family="zero_inflated_poisson" or "zero_inflated_negbin".'
+        )
+    sides = {"inflation": inflation or "1"} if "inflation" in family.extras else {}
+    sides |= {family.scale: scale} if family.scale and scale else {}
+    return {name: side.strip().removeprefix("~") for name, side in sides.items()}
+
+
+def _means(frame: Design, family: Family, response: Response) -> list[Predictor]:
+    if family.classes == "many" and response.levels:
+        return [Predictor.of(frame, MEAN, f"{level}:") for level in response.levels[1:]]
+    return [Predictor.of(frame, MEAN, without="Intercept" if family.classes == "ordered" else None)]
+
+
+def _start(spec: Specification, frame: Design) -> dict[str, Any]:
+    """The slopes are 0, and the rest suits the response's level and spread."""
+    family, y = spec.family, Column(spec.response.name, frame[spec.response.name]).floats
+    y = y[np.isfinite(y)] if np.isfinite(y).any() else np.zeros(1)
+    level = spec.link.forward(y.mean()) - (np.nanmean(frame[OFFSET]) if spec.has_offset else 0)
+    spread = y.std() if family.links[0] == "identity" and y.std() else 1.0
+    intercepts = {
+        "Intercept": level if np.isfinite(level) else 0.0,
+        f"{family.scale}:Intercept": np.log(spread),
+    }
+    intercepts["inflation:Intercept"] = family.extras.get("inflation")
+    labels = [label for predictor in (*spec.means, *spec.others.values()) for label in predictor.labels]
+    extras = {
+        name: start
+        for name, start in {family.scale: positive(spread), **family.extras}.items()
+        if name and name not in spec.others
+    }
+    if family.classes == "ordered" and (levels := spec.response.levels):
+        cuts: Array = spec.link.forward(np.bincount(y.astype(int)).cumsum()[:-1] / len(y))
+        extras["cuts"] = named(ordered(cuts), [f"{low}|{high}" for low, high in itertools.pairwise(levels)])
+    if twice := [name for name, count in collections.Counter([*labels, *extras]).items() if count > 1]:
+        raise ValueError(
+            f"{quoted(twice)} is both a term and a parameter of this family. Rename that column."
+        )
+    return {label: intercepts.get(label, 0.0) for label in labels} | extras

@@ -1,0 +1,141 @@
+"""A fit that knows its formula, and so what to predict."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxest._arrays import Array, PyTree
+from jaxest._inputs.table import Table
+from jaxest._inputs.wording import check_choice, check_size
+from jaxest._report.report import Report
+from jaxest._results.estimate import Estimate
+from jaxest._results.fit import Fit
+from jaxest._results.prediction import Prediction
+from jaxest._results.state import State
+from jaxest._tracing.scope import float64
+from jaxest.models._formula import Specification
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@jax.tree_util.register_pytree_node_class
+class Regression(Fit):
+    """What `regress` returns. Where a `Fit` takes a function of a row, the default here is `.mean`."""
+
+    def __init__(self, state: State, spec: Specification, family: str) -> None:
+        self._state, self._spec, self._family = state, spec, family
+
+    @classmethod
+    def _of(cls, state: State) -> Any:
+        return Fit._of(state)
+
+    def with_cov(self, kind: Any) -> "Regression":
+        return Regression(super().with_cov(kind)._state, self._spec, self._family)
+
+    def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> "Regression":
+        data = None if data is None else self._spec.response.added_to(data)
+        return Regression(super().refit(data, fix)._state, self._spec, self._family)
+
+    def mean(self, params: PyTree, row: Any) -> PyTree:
+        """One row's expected response, its quantile in a quantile regression, or each class's probability."""
+        return self._spec.mean(params, row)
+
+    def predict(self, fn: Any = None, data: Any = None, scale: str | None = None) -> Prediction:
+        """As for a `Fit`. `predict(data)` gives the mean, with intervals that stay within its range."""
+        if not callable(fn):
+            fn, data, scale = self.mean, data if fn is None else fn, scale or self._natural_scale
+        return super().predict(fn, data, scale)
+
+    @property
+    def _natural_scale(self) -> str | None:
+        family, link = self._spec.family, self._family.split()[-2]
+        if link in ("logit", "probit", "cloglog") and family.support != "count":
+            return "logit"
+        return "log" if link == "log" and not family.classes else None
+
+    def average(self, fn: Any = None, **options: Any) -> Estimate:
+        return super().average(fn or self.mean, **options)
+
+    def marginal_effects(self, fn: Any = None, column: Any = None, **options: Any) -> Estimate:
+        """As for a `Fit`. `marginal_effects(column)` gives the effect on the mean."""
+        if not callable(fn):
+            fn, column = self.mean, column if fn is None else fn
+        return super().marginal_effects(fn, column, **options)
+
+    @float64
+    def residuals(self, kind: str = "response", data: Any = None) -> Array:
+        """The response less its mean, in each row that was used or in `data`. "pearson" divides by its sd."""
+        check_choice("kind", kind, ["response", "pearson"])
+        actual, predicted = self._outcomes(data)
+        if kind == "response":
+            return actual - predicted
+        spec = self._spec
+        if spec.family.variance is None:
+            raise ValueError('This family states no variance, so it has only kind="response".')
+        if spec.family.scale not in {None, *self.params, *spec.others}:  # least squares
+            return (actual - predicted) / np.sqrt(
+                self.errors()["squared"] * self.nobs / (self.nobs - len(self.flat))
+            )
+        variances = super().predict(lambda p, row: spec.family.variance(spec.terms(p, row)), data)
+        return (actual - predicted) / np.sqrt(variances.params)
+
+    @float64
+    def errors(self, data: Any = None, *, epsilon: float | None = None) -> "pd.Series":
+        """The mean `squared` and `absolute` residual, and the `relative` one: squared, over the variance.
+
+        With `epsilon`, `insensitive` is the mean of what each absolute residual has beyond it. The fit's own
+        rows count with their weights, and those of `data` equally.
+        """
+        import pandas as pd
+
+        actual, predicted = self._outcomes(data)
+        weights = self._origin.sampling.weights if data is None else None
+        sizes, deviations = abs(actual - predicted), actual - np.average(actual, weights=weights)
+        terms = {
+            "squared": sizes**2,
+            "absolute": sizes,
+            "relative": sizes**2 / np.average(deviations**2, weights=weights),
+        }
+        if epsilon is not None:
+            check_size("epsilon", epsilon)
+            terms["insensitive"] = np.maximum(sizes - epsilon, 0)
+        return pd.Series({name: np.average(values, weights=weights) for name, values in terms.items()})
+
+    @property
+    def r_squared(self) -> float:
+        """One less the `relative` error, on the response's own scale and about its mean."""
+        return 1 - float(self.errors()["relative"])
+
+    def _outcomes(self, data: Any) -> tuple[Array, Array]:
+        spec = self._spec
+        if spec.family.classes in ("many", "ordered"):
+            raise ValueError(
+                "A response of several classes has no residuals. Use .predict() or .cross_validate()."
+            )
+        predicted = super().predict(spec.mean, data).params
+        if data is not None:
+            table = Table(spec.response.added_to(data))
+            return table.raw[spec.response.name].floats, predicted
+        origin = self._require_origin(".residuals()")
+        return origin.sampling.select(origin.inputs.table.raw[spec.response.name].floats), predicted
+
+    def _report(self) -> Report:
+        report, response = super()._report(), self._spec.response
+        outcome = response.text
+        if response.levels and self._spec.family.classes != "ordered":
+            chosen = f"{response.levels[1]} " if self._spec.family.classes == "two" else ""
+            outcome += f": {chosen}against {response.levels[0]}"
+        return dataclasses.replace(
+            report, facts=[("Response", outcome), ("Family", self._family), *report.facts]
+        )
+
+    def tree_flatten(self) -> tuple[tuple[State], Any]:
+        return (self._state,), (self._spec, self._family)
+
+    @classmethod
+    def tree_unflatten(cls, held: Any, children: tuple[State]) -> Any:
+        return cls(*children, *held)
