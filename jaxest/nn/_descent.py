@@ -35,6 +35,8 @@ class DescentState(NamedTuple):
     reduction_ratio: Array
     """The last step's fall in its batch's loss, over what the quadratic model predicted."""
     step: Array
+    trend: Array
+    """The mean of about the last tenth of the steps."""
     record: Record
     surplus: Surplus
     scale: Array
@@ -92,6 +94,7 @@ def optimiser(
             damping=jnp.array(0 if damping is None else damping, parameters.precision),
             reduction_ratio=zeros(()),
             step=zeros(parameters.size),
+            trend=zeros(parameters.size),
             record=Record(zeros(()), zeros(())),
             surplus=Surplus(zeros(()), zeros(())),
             scale=zeros(()) + 1,
@@ -130,7 +133,12 @@ def optimiser(
         )
         read = network.parameters.read
         arguments = (network, read(params, "params"), read(grads, "grads"), state, l2)
-        step, state = _stepped(*arguments, preconditioner=preconditioner, is_adaptive=damping is None)
+        step, state = _stepped(
+            *arguments,
+            preconditioner=preconditioner,
+            is_adaptive=damping is None,
+            is_gaussian=likelihood == "gaussian",
+        )
         return network.parameters.build(step), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -146,6 +154,7 @@ def _stepped(
     *,
     preconditioner: Preconditioner,
     is_adaptive: bool,
+    is_gaussian: bool,
 ) -> tuple[list[Array], DescentState]:
     """Inside, the loss is a mean over examples, so that the damping does not depend on the user's average."""
     is_first, l2 = state.count == 0, jnp.asarray(l2, state.damping.dtype)
@@ -184,12 +193,18 @@ def _stepped(
     penalty = Plane(extra_slopes + decay, (scale * l2 + surplus.curvature) * gram, gram)
     plane = Plane(scale * slopes + decay, fisher + penalty.curvature, gram)
 
+    # Unit variance is only a convention, so a Gaussian's nats are counted at the residuals' own.
+    targets = (2 * heads.losses if is_gaussian else heads.weights).sum() / examples
     record = state.record.judging(plane, length)
-    mix = record.shortened(plane.damped(damping).minimiser(), fisher, heads.weights.sum() / examples)
-    step = mix[0] * basis[0] + mix[1] * basis[1]
-    ratio = _reduction_ratio(
-        heads, network(unravel(theta + step)), penalty.change(mix), plane.change(mix), network
+    mix = record.shortened(plane.damped(damping).minimiser(), fisher, targets)
+    step, horizon = (
+        mix[0] * basis[0] + mix[1] * basis[1],
+        jnp.maximum(state.count / 10, 1).astype(length.dtype),
     )
+    drift = record.drift_gain(horizon, targets) * state.trend
+    # The drift is outside the model, so what its slope promises is not counted.
+    rest = penalty.change(mix) - scale * inner(flat_gradient + l2 * theta, drift)
+    ratio = _reduction_ratio(heads, network(unravel(theta + step + drift)), rest, plane.change(mix), network)
     share = backed_off(ratio)
 
     after = state._replace(
@@ -197,13 +212,14 @@ def _stepped(
         damping=adapted(damping, ratio, typical, record.is_noisy) if is_adaptive else damping,
         reduction_ratio=ratio,
         step=share * step,
+        trend=share * (state.trend + (step - state.trend) / horizon),
         record=record.promising(-plane.change(share * mix)),
         surplus=surplus._replace(slope=inner(sure_slopes, mix) * reciprocal(jnp.linalg.norm(step))),
         scale=scale,
         memory=memory,
     )
     is_finite = all_finite(ravel_pytree((typical, heads.losses.sum(), plane, mix, record))[0])
-    step, after = unless_finite(is_finite, after.step, after, state)
+    step, after = unless_finite(is_finite, share * (step + drift), after, state)
     return unravel(step), after
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxest._arrays import Array, PyTree
-from jaxest.nn._parameters import inner
+from jaxest.nn._parameters import inner, reciprocal
 
 _MEMORY = 0.9
+_MOST_GAIN = 10
 _NOISE_FLOOR = 0.003
 """The least damping while the batches' noise drives the steps, in typical eigenvalues."""
 _MOST_CHANGE = 0.1
@@ -69,6 +70,15 @@ class Record(NamedTuple):
         allowed = _MOST_CHANGE * targets + 4 * jnp.maximum(self.confirmed, 0)
         asked = mix @ fisher @ mix / 2
         return mix * jnp.where(self.is_noisy & (asked > allowed), jnp.sqrt(allowed / asked), 1)
+
+    def drift_gain(self, horizon: Array, targets: Array) -> Array:
+        """How many times to repeat the mean of the last `horizon` steps.
+
+        Noise makes the model's steps far too short along a valley. The mean has less of it by the root of
+        the horizon, and may use the room that the steps leave below half of `_MOST_CHANGE`.
+        """
+        room = _MOST_CHANGE / 2 * targets * reciprocal(self.expected) - 1
+        return self.is_noisy * jnp.clip(room, 0, jnp.minimum(jnp.sqrt(horizon), _MOST_GAIN))
 
 
 def adapted(damping: Array, ratio: Array, typical: Array, is_noisy: Array) -> Array:

@@ -10,6 +10,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from scipy import stats
+from sklearn.linear_model import QuantileRegressor
 from statsmodels.miscmodels.tmodel import TLinearModel
 from statsmodels.othermod.betareg import BetaModel
 
@@ -144,7 +145,7 @@ def test_a_beta_with_a_formula_for_its_precision_equals_statsmodels():
     assert_allclose(fit.conf_int(), peer.conf_int(), 1e-6)
 
 
-def test_heavy_tails_and_quantiles_equal_statsmodels():
+def test_heavy_tails_equal_statsmodels_and_quantiles_the_linear_programme():
     engel = sm.datasets.engel.load_pandas().data
     fit = regress("foodexp ~ income", engel, "student_t")
     peer = TLinearModel(engel.foodexp, sm.add_constant(engel.income))
@@ -153,7 +154,8 @@ def test_heavy_tails_and_quantiles_equal_statsmodels():
         peer.score(fit.flat[[0, 1, 3, 2]]) * fit.summary().std_error.iloc[[0, 1, 3, 2]], 0, atol=1e-3
     )
     for q, options in [(0.5, {"family": "laplace"}), (0.9, {"family": "quantile", "q": 0.9})]:
-        expected = smf.quantreg("foodexp ~ income", engel).fit(q, p_tol=1e-10, max_iter=5000).params
+        exact = QuantileRegressor(quantile=q, alpha=0).fit(engel[["income"]], engel.foodexp)
+        expected = [exact.intercept_, *exact.coef_]
         assert_allclose(regress("foodexp ~ income", engel, **options).flat[:2], expected, 1e-5)
 
 
