@@ -17,6 +17,7 @@ from bench import (
     moments,
     networks,
     nist,
+    regressions,
     scale,
     simulation,
 )
@@ -36,6 +37,8 @@ SECTIONS = {
     "mixed": mixed.run,
     "mixture": mixture.run,
     "lasso": lasso.run,
+    "regress": regressions.run,
+    "scaling": regressions.run_scaling,
     "training": networks.run_training,
     "diagonal": networks.run_diagonals,
     "nist": nist.run,

@@ -61,7 +61,16 @@ def test_the_readme_shows_the_quickstart_and_its_output(monkeypatch):
         ),
         *(
             pytest.param(page, marks=pytest.mark.slow)
-            for page in ("networks", "fitting", "information", "mixed", "priors", "pipelines", "bootstrap")
+            for page in (
+                "networks",
+                "models",
+                "fitting",
+                "information",
+                "mixed",
+                "priors",
+                "pipelines",
+                "bootstrap",
+            )
         ),
     ],
 )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import narwhals as nw
-import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.columns import Column

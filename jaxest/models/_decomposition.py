@@ -23,7 +23,7 @@ def bias_variance(
 
     This is `jx.study`, and takes its options. `predict` returns an array of predictions, or a dict of them to
     compare methods, and `truth` is the true mean at those points. Each row has the means over the points of
-    `bias2` and `variance`, the `noise` variance of a new response, their sum `error`, and the number `failed`.
+    `bias2` and `variance`, the `noise` variance of a new response, their sum `error`, and `failed`.
 
     >>> import jax, numpy as np, jaxest as jx
     >>> found = jx.models.bias_variance(lambda key: jax.random.normal(key, (4,)), lambda y: y.mean() + 1, 0.0)

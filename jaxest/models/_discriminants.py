@@ -80,7 +80,7 @@ class Discriminant(Result):
 
 
 def discriminant(x: Any, labels: Any, kind: str = "linear") -> Discriminant:
-    """Class probabilities from a normal distribution of the features `x` in each class, by maximum likelihood.
+    """Class probabilities from a normal distribution of the features `x` in each class.
 
     `kind` is "quadratic", with a covariance for each class; "linear", with one for all; "diagonal", without
     its correlations; or "nearest_mean", with one variance and equal priors.
@@ -112,9 +112,10 @@ def discriminant(x: Any, labels: Any, kind: str = "linear") -> Discriminant:
         if (own.diagonal() <= (1e-14 * mean) ** 2).any() or np.linalg.eigvalsh(equilibrated(own)[0])[
             0
         ] < 1e-12:
+            where = f"of class {name!r}" if kind == "quadratic" else "within the classes"
             raise ValueError(
-                f"The covariance {f'of class {name!r}' if kind == 'quadratic' else 'within the classes'} is singular: a "
-                "feature is constant or follows from the others, or there are too few rows. Drop features, or use a simpler kind=."
+                f"The covariance {where} is singular: a feature is constant or follows from the others, or "
+                "there are too few rows. Drop features, or use a simpler kind=."
             )
     priors = np.full(len(classes), 1 / len(classes)) if kind == "nearest_mean" else priors
     return Discriminant(classes, priors, means, covariances, features.headings, kind)

@@ -37,7 +37,7 @@ _NAMED: dict[str, tuple[str, Callable[[Array, Array], dict[str, Any]]]] = {
 
 @float64
 def distribution(name: str, x: Any, *, method: str = "mle", **options: Any) -> Fit:
-    """Fits a named distribution to a sample: by maximum likelihood, or with "moments" to its mean and variance.
+    """Fits a named distribution by maximum likelihood, or with "moments" to the mean and the variance.
 
     `options` are those of `jx.mle` or `jx.gmm`.
 
@@ -91,8 +91,8 @@ def exponential_family(
 ) -> Fit:
     """Fits the natural parameters of the density exp(params · statistic(row) - log_partition(params)).
 
-    `statistic(row)` is shaped like the parameters. `log_base(row)` is the log of the base measure, which changes
-    only the log-likelihood. `.delta(jax.grad(log_partition))` gives the mean parameters.
+    `statistic(row)` is shaped like the parameters. `log_base(row)` is the log of the base measure,
+    which changes only the log-likelihood. `.delta(jax.grad(log_partition))` gives the mean parameters.
 
     >>> import jax.numpy as jnp, jaxest as jx
     >>> fit = jx.models.exponential_family(lambda y: y, jnp.exp, 0.0, [1, 2, 3, 6])
@@ -104,7 +104,7 @@ def exponential_family(
         def product(natural: Array, sufficient: Array) -> Array:
             if jnp.shape(natural) != jnp.shape(sufficient := jnp.asarray(sufficient)):
                 raise ValueError(
-                    f"The statistic has shape {sufficient.shape} where the parameter has {jnp.shape(natural)}."
+                    f"The statistic has shape {sufficient.shape} and the parameter {jnp.shape(natural)}."
                 )
             return jnp.sum(natural * sufficient)
 

@@ -51,7 +51,8 @@ class Response:
             )
         if classes == "ordered" and not column.is_numeric and column.as_series().dtype != "category":
             raise ValueError(
-                f"The order of {listing(levels)} is not known. Make {name!r} a categorical, with its categories in order."
+                f"The order of {listing(levels)} is not known. Make {name!r} a categorical, with its "
+                "categories in order."
             )
         return dataclasses.replace(response, levels=levels)
 

@@ -36,14 +36,14 @@ def regress(
     inflation: str | None = None,
     **options: Any,
 ) -> Regression:
-    """Fits a formula such as "visits ~ age + C(region)". The coefficients come first, labelled by their terms.
+    """Fits a formula such as "visits ~ age + C(region)". The coefficients come first, labelled by term.
 
     A Gaussian family with one variance is least squares, with its t tests. Any other is maximum likelihood.
 
     Args:
         family: The name of a function in `jx.models.families`, or a `Family`.
         link: By default the family's first.
-        offset: Is added to the predictor: a column's name, an expression such as "np.log(years)", or an array.
+        offset: Is added to the predictor: a column, an expression such as "np.log(years)", or an array.
         scale: A right-hand side for the log of the family's scale parameter.
         inflation: Likewise for the log odds of an extra zero, in a zero-inflated family.
         options: The family's own, such as `trials=`, `event=` or `q=`, and those of `jx.mle`.

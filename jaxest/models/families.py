@@ -181,7 +181,7 @@ def ordered() -> Family:
 
 
 def tobit(left: float | None = 0.0, right: float | None = None) -> Family:
-    """A normal response that is recorded as a limit where it passes one. The prediction is the recorded mean."""
+    """A normal response that is recorded as a limit where it passes one. The recorded mean is predicted."""
     low, high = -np.inf if left is None else left, np.inf if right is None else right
     if not low < high:
         raise ValueError(f"left= must be below right=, but they are {left} and {right}.")

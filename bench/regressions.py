@@ -1,0 +1,105 @@
+"""`jx.models.regress` against statsmodels' formula interface, and scaling-law refits against SciPy."""
+
+import functools
+import warnings
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from scipy import optimize, special
+from statsmodels.miscmodels.ordinal_model import OrderedModel
+from statsmodels.othermod.betareg import BetaModel
+
+import jaxest as jx
+from bench.timing import chosen, heading, ratio, require_agreement, row, seconds, timed, warm
+
+FORMULA = "y ~ x0 + x1 + x2 + x3 + x4"
+NEWTON = {"method": "newton", "disp": 0}
+GAMMA = functools.partial(sm.GLM.from_formula, family=sm.families.Gamma(sm.families.links.Log()))
+ORDERED = functools.partial(OrderedModel.from_formula, distr="logit")
+BFGS = {"method": "bfgs", "disp": 0, "maxiter": 500}
+
+# How to draw the response from the predictor, the peer's model, and its options.
+FAMILIES = {
+    "gaussian": (lambda rng, eta: rng.normal(eta), sm.OLS.from_formula, {}),
+    "binomial": (lambda rng, eta: 1 * (rng.logistic(eta) > 0), sm.Logit.from_formula, NEWTON),
+    "poisson": (lambda rng, eta: rng.poisson(np.exp(eta)), sm.Poisson.from_formula, NEWTON),
+    "negbin": (
+        lambda rng, eta: rng.poisson(rng.gamma(2, np.exp(eta) / 2)),
+        sm.NegativeBinomial.from_formula,
+        BFGS,
+    ),
+    "gamma": (lambda rng, eta: rng.gamma(3, np.exp(eta) / 3), GAMMA, {}),
+    "beta": (
+        lambda rng, eta: rng.beta(9 * special.expit(eta), 9 * special.expit(-eta)),
+        BetaModel.from_formula,
+        BFGS,
+    ),
+    "multinomial": (lambda rng, eta: np.digitize(rng.logistic(eta), [0, 1]), sm.MNLogit.from_formula, NEWTON),
+    "ordered": (lambda rng, eta: np.digitize(rng.logistic(eta), [0, 1]), ORDERED, BFGS),
+    "zero_inflated_poisson": (
+        lambda rng, eta: rng.poisson(np.exp(eta)) * (rng.random(len(eta)) < 0.7),
+        sm.ZeroInflatedPoisson.from_formula,
+        BFGS,
+    ),
+}
+
+
+def run(options):
+    heading(
+        "Ready regressions, with errors",
+        "family",
+        "rows",
+        "jaxest first",
+        "jaxest warm",
+        "vs statsmodels warm",
+    )
+    for family, (draw, model, settings) in chosen(options, FAMILIES).items():
+        for n in (1000, 10**6):
+            rng = np.random.default_rng(0)
+            x = rng.normal(size=(n, 5))
+            data = pd.DataFrame(x).add_prefix("x").assign(y=draw(rng, 0.5 + x @ np.linspace(-0.3, 0.3, 5)))
+
+            def ours(data=data, family=family):
+                return jx.models.regress(FORMULA, data, family).summary()
+
+            def theirs(data=data, model=model, settings=settings):
+                with warnings.catch_warnings(action="ignore"):
+                    fit = model(FORMULA, data).fit(**settings)
+                    return np.ravel(fit.params.loc["x0"])[0], fit.bse
+
+            (first, table), (peer, (slope, _)) = timed(ours), timed(theirs)
+            own = table[table.index.str.endswith("x0")].iloc[0]
+            require_agreement(family, abs(own.estimate - slope) / own.std_error, 0.05)
+            best = warm(ours, 5 if n == 1000 else 1)
+            peer = peer if peer > 5 else min(peer, warm(theirs, 5 if n == 1000 else 1))
+            row(family, f"{n:,}", seconds(first), seconds(best), ratio(peer / best))
+
+
+def run_scaling(options):
+    """SciPy's BFGS has the exact gradient and starts at the estimate. It is timed on the first replicates."""
+    heading("4,000 refits of a scaling law to 240 runs", "jaxest first", "jaxest warm", "vs SciPy warm")
+    rng = np.random.default_rng(0)
+    size, tokens = 10 ** rng.uniform(7.8, 10.2, 240), 10 ** rng.uniform(9, 11.5, 240)
+    loss = (1.82 + 480 / size**0.35 + 2100 / tokens**0.37) * np.exp(rng.laplace(0, 0.005, 240))
+    fit = jx.models.scaling_law(size, tokens, loss)
+    ours = functools.partial(fit.bootstrap, 4000, progress=False)
+    first, boot = timed(ours)
+    logs = np.log([size, tokens])
+
+    def misfit(p, weights):
+        parts = np.exp([p[0] - p[3] * logs[0], p[1] - p[4] * logs[1], np.full(240, p[2])])
+        residual = np.log(parts.sum(0) / loss)
+        inner = residual.clip(-1e-3, 1e-3)
+        pulls = weights * inner * parts / parts.sum(0)
+        return 1e3 * weights @ (inner * (residual - inner / 2)), 1e3 * np.append(
+            pulls.sum(1), -(pulls[:2] * logs).sum(1)
+        )
+
+    start, weights = np.append(np.log(fit.flat[:3]), fit.flat[3:]), [boot.weights(i) for i in range(200)]
+    peer, refits = timed(
+        lambda: np.array([optimize.minimize(misfit, start, (w,), jac=True).x for w in weights])
+    )
+    gaps = abs(refits[:, 3:] - boot.replicates[:200, 3:]) / boot.replicates[:, 3:].std(0)
+    require_agreement("scaling law", np.quantile(gaps, 0.95), 1e-2)
+    row(seconds(first), seconds(best := warm(ours, 1)), ratio(20 * peer / best))
