@@ -22,8 +22,8 @@ class Matrix:
     spec: Any
     context: Mapping[str, Any]
     sources: tuple[str, ...]
-    witnesses: tuple[tuple[dict[Any, Column], Array], ...] = ()
-    """A few of the first data's rows, each with its values: those at which a term is at its extreme."""
+    witnesses: tuple[Any, Array] = (None, ())
+    """A few of the first data's rows, and their values: those at which a term is at its extreme."""
 
     @classmethod
     def learn(
@@ -64,15 +64,17 @@ class Matrix:
         matrix = cls(formula, spec, context, tuple(sources))
         values = matrix.build(columns)
         rows = np.unique([np.nanargmin(values[:, :20], 0), np.nanargmax(values[:, :20], 0)])
-        witnesses = [
-            ({name: Column(name, frame[name].iloc[[i]]) for name in sources}, values[[i]]) for i in rows
-        ]
-        return dataclasses.replace(matrix, witnesses=tuple(witnesses) if sources else ()), values
+        witnesses = frame.iloc[rows][sources], values[rows if sources else []]
+        return dataclasses.replace(matrix, witnesses=witnesses), values
 
     def codes_as(self, other: "Matrix") -> bool:
         """Whether it gives the other's values on that one's rows, taken one at a time."""
         try:
-            pairs = ((self.build(row), values) for row, values in other.witnesses)
+            frame, expected = other.witnesses
+            rows = (
+                {name: Column(name, frame[name].iloc[[i]]) for name in frame} for i in range(len(expected))
+            )
+            pairs = zip(map(self.build, rows), expected)
             return self.terms == other.terms and all(
                 np.allclose(*pair, rtol=1e-9, atol=1e-12) for pair in pairs
             )

@@ -130,7 +130,7 @@ def _family(given: Any, options: dict[str, Any], table: Table) -> Family:
             require_rows(
                 column, is_flag, "a value other than 0 or 1", "Make it 1 for an event, and 0 where censored."
             )
-    return families.BY_NAME[given](**own)  # type: ignore[operator]
+    return families.BY_NAME[given](**own)
 
 
 def _other_sides(family: Family, scale: str | None, inflation: str | None) -> dict[str, str]:
@@ -163,11 +163,8 @@ def _start(spec: Specification, frame: Design) -> dict[str, Any]:
     }
     intercepts["inflation:Intercept"] = family.extras.get("inflation")
     labels = [label for predictor in (*spec.means, *spec.others.values()) for label in predictor.labels]
-    extras = {
-        name: start
-        for name, start in {family.scale: positive(spread), **family.extras}.items()
-        if name and name not in spec.others
-    }
+    extras = ({family.scale: positive(spread)} if family.scale else {}) | dict(family.extras)
+    extras = {name: start for name, start in extras.items() if name not in spec.others}
     if family.classes == "ordered" and (levels := spec.response.levels):
         cuts: Array = spec.link.forward(np.bincount(y.astype(int)).cumsum()[:-1] / len(y))
         extras["cuts"] = named(ordered(cuts), [f"{low}|{high}" for low, high in itertools.pairwise(levels)])

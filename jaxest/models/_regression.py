@@ -74,13 +74,13 @@ class Regression(Fit):
         if kind == "response":
             return actual - predicted
         spec = self._spec
-        if spec.family.variance is None:
+        if (variance := spec.family.variance) is None:
             raise ValueError('This family states no variance, so it has only kind="response".')
         if spec.family.scale not in {None, *self.params, *spec.others}:  # least squares
             return (actual - predicted) / np.sqrt(
                 self.errors()["squared"] * self.nobs / (self.nobs - len(self.flat))
             )
-        variances = super().predict(lambda p, row: spec.family.variance(spec.terms(p, row)), data)
+        variances = super().predict(lambda p, row: variance(spec.terms(p, row)), data)
         return (actual - predicted) / np.sqrt(variances.params)
 
     @float64
@@ -121,6 +121,7 @@ class Regression(Fit):
             table = Table(spec.response.added_to(data))
             return table.raw[spec.response.name].floats, predicted
         origin = self._require_origin(".residuals()")
+        assert origin.inputs.table is not None
         return origin.sampling.select(origin.inputs.table.raw[spec.response.name].floats), predicted
 
     def _report(self) -> Report:

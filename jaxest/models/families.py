@@ -136,7 +136,7 @@ def student_t(df: float | None = None) -> Family:
         check_size("df", df, may_be_zero=False)
     extras = {"df": positive(5.0)} if df is None else {}
     return Family(
-        lambda y, t: stats.t.logpdf(y, t.get("df", df), t.mean, t["sigma"]), _FOR_ANY, "real", "sigma", extras
+        lambda y, t: stats.t.logpdf(y, df or t["df"], t.mean, t["sigma"]), _FOR_ANY, "real", "sigma", extras
     )
 
 
