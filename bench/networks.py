@@ -43,7 +43,7 @@ class Trainer:
             updates, state = opt.update(jax.grad(self.task.loss)(params, *batch), state, params, batch=batch)
             return (optax.apply_updates(params, updates), state), None
 
-        return jax.lax.scan(step, carry, rows, unroll=self.length == 1)[0]
+        return (step(carry, rows[0]) if self.length == 1 else jax.lax.scan(step, carry, rows))[0]
 
     def train(self, rate=0.0, goal=None):
         """The last loss, the steps taken and their time."""

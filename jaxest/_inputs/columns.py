@@ -82,7 +82,7 @@ class Column:
             return pd.Series(pd.Categorical(native))
         series = nw.from_native(native, allow_series=True, pass_through=True)
         if isinstance(series, nw.Series) and isinstance(series.dtype, nw.Enum):
-            return pd.Series(pd.Categorical(self.raw, series.dtype.categories))
+            return pd.Series(pd.Categorical(self.raw, series.dtype.categories, ordered=True))
         labels = self.labels
         return pd.Series(labels.astype(float) if labels.dtype == np.float16 else labels).infer_objects()
 

@@ -22,6 +22,8 @@ class Matrix:
     spec: Any
     context: Mapping[str, Any]
     sources: tuple[str, ...]
+    worded: frozenset[str]
+    """The sources that held categories or text. Formulaic would judge that anew from each frame's types."""
     witnesses: tuple[Any, Array] = (None, ())
     """A few of the first data's rows, and their values: those at which a term is at its extreme."""
 
@@ -61,7 +63,8 @@ class Matrix:
         sources = [name for name in named if _is_among(name, spec.variables)]
         if sources != named:  # a quoted word is also a column's name
             spec = spec_on(frame[sources].dropna())
-        matrix = cls(formula, spec, context, tuple(sources))
+        worded = frozenset(name for name in sources if frame[name].dtype.kind in "OU")
+        matrix = cls(formula, spec, context, tuple(sources), worded)
         values = matrix.build(columns)
         rows = np.unique([np.nanargmin(values[:, :20], 0), np.nanargmax(values[:, :20], 0)])
         witnesses = frame.iloc[rows][sources], values[rows if sources else []]
@@ -112,7 +115,13 @@ class Matrix:
                 raise ValueError(f"The data lack {name!r}, which the formula {self.formula!r} needs. Add it.")
         frame = _frame(columns, self.sources)
         complete = frame.notna().all(axis=1).to_numpy()
-        rows = frame[complete].astype(dict.fromkeys(frame.select_dtypes("category"), object))
+        rows = frame[complete].astype(dict.fromkeys(self.worded, object))
+        for name in (name for name in rows if name not in self.worded and rows[name].dtype.kind in "OU"):
+            rows[name] = rows[name].astype(object).infer_objects() if len(rows) else 0.0
+            if rows[name].dtype.kind in "OU":
+                raise ValueError(
+                    f"Column {name!r} holds text, where the formula {self.formula!r} had numbers. Convert it."
+                )
         whole = [name for name in rows.select_dtypes("integer") if not self.is_categorical(name)]
         rows = rows.astype(dict.fromkeys(whole, float))  # a power of an integer can overflow
         for name, (_, state) in self.spec.encoder_state.items():

@@ -70,8 +70,14 @@ class Exact(Estimate):
         check_level(level)
         return np.stack([np.ravel(limit) for limit in self._method.limits(level)], -1)
 
-    def summary(self, level: float = 0.95, *, null: Any = None, adjust: str | None = None) -> "pd.DataFrame":
-        return super().summary(level, null=null, adjust=adjust or self._method.adjust)
+    def summary(self, level: float = 0.95, *, null: Any = None, adjust: Any = ...) -> "pd.DataFrame":
+        """As for an `Estimate`, but by default with the adjustment that the report names."""
+        return super().summary(level, null=null, adjust=self._method.adjust if adjust is ... else adjust)
+
+    def with_cov(self, kind: Any) -> Any:
+        raise ValueError(
+            "These intervals and tests go with their own errors. Pass cluster= to the call, if it takes one."
+        )
 
     def _tests(self, null: Array) -> tuple[Array, Array]:
         statistic, p_value = (np.where(np.isnan(null), np.nan, found) for found in self._method.test(null))

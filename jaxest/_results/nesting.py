@@ -137,7 +137,7 @@ def check_same_data(larger: Origin, smaller: Origin) -> None:
     }
     if groups[0] is not None and groups[1] is not None:
         pairs = {"their groups' rows": (groups[0].sizes, groups[1].sizes)} | pairs
-    if own.rowwise[1] is not None and other.rowwise[1] is not None:
+    if larger.inputs.response is not None and smaller.inputs.response is not None:
         pairs["the response"] = first[larger.inputs.response], second[smaller.inputs.response]
     if isinstance(own, LeastSquares) and isinstance(other, LeastSquares):
         pairs["sigma="] = ([own.log_sigmas, own.is_absolute], [other.log_sigmas, other.is_absolute])

@@ -86,7 +86,7 @@ def ecdf(x: Any) -> Curve:
     own, n = stats.ecdf(x).cdf, len(x)
 
     def evaluate(at: Array) -> tuple[Array, Array]:
-        values = own.evaluate(at)
+        values = np.where(np.isnan(at), np.nan, own.evaluate(at))
         return values, np.sqrt(values * (1 - values) / n)
 
     def band(values: Array, _: Array, level: float) -> Array:

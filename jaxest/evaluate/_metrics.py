@@ -72,6 +72,10 @@ def f1(
             f"which one is positive={positive!r}. Pass classes and not probabilities, and set positive= or "
             'average="macro".'
         )
+    if average == "macro" and not all(np.isin(guess, truth).any() for guess in guesses):
+        raise ValueError(
+            "The predictions share no class with the labels. Pass classes, coded as the labels are."
+        )
     if average == "macro" and positive != 1:
         raise ValueError('positive= applies only to average="binary".')
 

@@ -22,7 +22,7 @@ class Questions(NamedTuple):
         """`given` is one model's column, or a dict or a frame with one for each model."""
         frame = nw.from_native(given, pass_through=True)
         if isinstance(frame, nw.DataFrame):
-            given = {key: frame[key].to_native() for key in frame.columns}
+            given = {column.name: column.to_native() for column in frame.iter_columns()}
         is_several = isinstance(given, Mapping)
         models = {str(key): own for key, own in given.items()} if is_several else {name: given}
         others = {f"{key}=": own for key, own in others.items() if own is not None}

@@ -13,7 +13,7 @@ from jaxest._inference import wald
 from jaxest._inference.covariances import Cluster
 from jaxest._inference.proportions import score_test, wilson
 from jaxest._inputs.vectors import aligned, flags, numbers
-from jaxest._inputs.wording import check_choice, quoted
+from jaxest._inputs.wording import check_choice
 from jaxest._results.estimate import Estimate
 from jaxest._results.exact import Exact, Method, labelled, state_of
 from jaxest._results.state import State
@@ -40,12 +40,15 @@ def mean(scores: Any, *, cluster: Any = None) -> Estimate:
 
 def means(questions: Questions, title: str, label: str) -> State:
     scores, clusters = np.column_stack(list(questions.values.values())), questions.clusters
-    if (is_constant := np.ptp(scores, axis=0) == 0).any():
-        raise ValueError(
-            f"{quoted(questions.values, is_constant)} is the same on every question, which says nothing "
-            "of its error. Leave it out; for answers that are right or wrong, `accuracy` and `mcnemar` still "
-            "apply."
-        )
+    if len(scores) < 2 or (clusters is not None and not clusters.any()):
+        raise ValueError("One question, or one cluster of them, says nothing of the error. More are needed.")
+    if not (varies := np.ptp(scores, axis=0) > 0).all():  # a constant gets no error, and the others theirs
+        cov, df, errors = np.zeros((len(varies),) * 2), np.inf, "none for a score that never varies"
+        if varies.any():
+            rest = {name: own for (name, own), kept in zip(questions.values.items(), varies) if kept}
+            linear = means(Questions(rest, True, questions.beside), "", "").linear
+            cov[np.ix_(varies, varies)], df, errors = linear.cov, linear.df, f"CR1, and {errors}"
+        return state_of(questions.shaped(scores.mean(0)), cov, title, errors, 0.0, df, label)
     unit = "question" if clusters is None else "cluster"
     data = {"scores": scores, unit: np.arange(len(scores)) if clusters is None else clusters}
     found = estimate(lambda data, w: questions.shaped(w @ data["scores"] / w.sum()), data, cov=Cluster(unit))
@@ -67,12 +70,8 @@ def accuracy(correct: Any, *, cluster: Any = None) -> Estimate:
     shares, n = right.mean(0), len(right)
     cov, trials, df, errors = np.cov(right.T, ddof=0) / n, np.full(len(shares), float(n)), np.inf, "binomial"
     if clusters is not None:
-        if not (df := clusters.max()):
-            raise ValueError("cluster= has one cluster, which says nothing of the error. Use smaller ones.")
-        varies, cov = np.ptp(right, axis=0) > 0, np.zeros((len(shares),) * 2)
-        if varies.any():
-            own = {name: values for (name, values), kept in zip(questions.values.items(), varies) if kept}
-            cov[np.ix_(varies, varies)] = means(Questions(own, True, questions.beside), "", "").linear.cov
+        linear, df = means(questions, "", "").linear, clusters.max()
+        cov, varies = np.nan_to_num(linear.cov), ~linear.barred
         # Where every answer is alike, all the questions of a cluster may be as one.
         trials = np.where(varies, np.minimum(shares * (1 - shares) / cov.diagonal(), n), df + 1)
         errors = f"clustered ({df + 1:,} clusters of {n:,} questions), CR1"

@@ -39,6 +39,7 @@ class Discriminant(Result):
         """A column for each class. A frame's features are matched by name, if those of the fit had names."""
         import pandas as pd
 
+        x = pd.DataFrame(x) if isinstance(x, dict) else x
         if self._features and (given := Column("x", x).headings):
             if absent := [name for name in self._features if name not in given]:
                 raise ValueError(f"The data lack the features {listing(absent)}. Add them.")

@@ -63,21 +63,21 @@ def distribution(name: str, x: Any, *, method: str = "mle", **options: Any) -> F
     def law(params: dict[str, Array]) -> Any:
         return getattr(distributions, kind)(*(params[key] for key in init), validate_args=False)
 
+    if not is_traced(values):
+        is_valid = np.asarray(getattr(distributions, kind).support(values)) | column.missing
+        require_rows(column, is_valid, f"a value that {name!r} cannot take", "Choose another distribution.")
     if method == "mle":
-        return mle(lambda params, row: law(params), init, {"x": x}, response="x", **options)
+        return mle(lambda params, row: law(params), init, x, **options)
     if len(init) > 2:
         raise ValueError(
             f'A mean and a variance cannot determine the three parameters of {name!r}. Use method="mle".'
         )
-    if not is_traced(values):
-        is_valid = np.asarray(getattr(distributions, kind).support(values)) | column.missing
-        require_rows(column, is_valid, f"a value that {name!r} cannot take", "Choose another distribution.")
 
     def moments(params: dict[str, Array], row: Any) -> Array:
         own = law(params)
-        return jnp.stack([row["x"] - own.mean, (row["x"] - own.mean) ** 2 - own.variance][: len(init)])
+        return jnp.stack([row - own.mean, (row - own.mean) ** 2 - own.variance][: len(init)])
 
-    return gmm(moments, init, {"x": x}, **options)
+    return gmm(moments, init, x, **options)
 
 
 def exponential_family(

@@ -11,6 +11,8 @@ from jax.scipy.special import log_ndtr, ndtr
 from scipy import special
 
 from jaxest._arrays import Array
+from jaxest._inputs.columns import Column
+from jaxest._inputs.table import Table
 
 
 class Link(NamedTuple):
@@ -85,5 +87,8 @@ class Family:
     """What is predicted."""
     variance: Callable[[Terms], Array] | None = None
     """For Pearson's residuals."""
+    check: Callable[[Column, Table], None] | None = None
+    """Raises if the response, or another column, has values that the family cannot take."""
+    is_censored: bool = False
     classes: str | None = None
     """"two", "many" or "ordered", if the response is a class, which then arrives as a code from 0."""

@@ -13,7 +13,7 @@ from jaxest._inputs.columns import Column
 from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.table import Table
 from jaxest._inputs.wording import listing, suggestion
-from jaxest.models._family import Family, Link, Terms
+from jaxest.models._family import LINKS, Family, Terms
 
 MEAN, OFFSET = "mean terms", "offset term"
 
@@ -38,8 +38,13 @@ class Response:
             return response
         column = response._column(table)
         levels = column.levels()
-        if classes == "two" and column.is_numeric and set(levels) <= {0, 1}:
+        is_declared = column.as_series().dtype == "category"
+        if classes == "two" and column.is_numeric and set(levels) <= {0, 1} and not is_declared:
             return response
+        if classes == "two" and response.matrix is not None:
+            raise ValueError(
+                f"The response {name!r} is not 0 or 1. For counts, name the successes and pass trials=."
+            )
         if len(levels) < 2 or (classes == "two" and len(levels) > 2):
             raise ValueError(
                 f"The response {name!r} has the values {listing(levels)}, but this family needs "
@@ -49,10 +54,11 @@ class Response:
                     else "two or more."
                 )
             )
-        if classes == "ordered" and not column.is_numeric and column.as_series().dtype != "category":
+        is_ordered = is_declared and (column.as_series().cat.ordered or levels != sorted(levels, key=str))
+        if classes == "ordered" and not column.is_numeric and not is_ordered:
             raise ValueError(
-                f"The order of {listing(levels)} is not known. Make {name!r} a categorical, with its "
-                "categories in order."
+                f"The order of {listing(levels)} is not known. Make {name!r} a "
+                "pd.Categorical(values, categories, ordered=True), or a Polars Enum."
             )
         return dataclasses.replace(response, levels=levels)
 
@@ -76,7 +82,7 @@ class Response:
 
     def added_to(self, data: Any) -> Any:
         table = Table(data)
-        if self.name in table.raw:  # as it is in simulated data
+        if self.levels is None and self.name in table.raw:  # an expression's is there in simulated data
             return data
         return Design(table.natives() | {self.name: self.values(table)}, table.coding.matrices)
 
@@ -104,12 +110,20 @@ class Predictor:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Specification:
     family: Family
-    link: Link
+    link: str
     response: Response
     means: list[Predictor]
     others: dict[str, Predictor]
     """The family's parameters that have formulas."""
     has_offset: bool
+    is_least_squares: bool = False
+
+    def prepared(self, data: Any) -> Any:
+        """With the response's numbers, which the family has checked."""
+        table = Table(data := self.response.added_to(data))
+        if self.family.check is not None:
+            self.family.check(table.raw[self.response.name], table)
+        return data
 
     def terms(self, params: Mapping[str, Array], row: Any) -> Terms:
         etas = [predictor(params, row) for predictor in self.means]
@@ -118,7 +132,7 @@ class Specification:
         extras = {name: predictor(params, row) for name, predictor in self.others.items()}
         if self.family.scale in extras:
             extras[self.family.scale] = jnp.exp(extras[self.family.scale])
-        return Terms({**params, **extras}, eta, self.link, row)
+        return Terms({**params, **extras}, eta, LINKS[self.link], row)
 
     def loglik(self, params: Mapping[str, Array], row: Any) -> Array:
         return self.family.log_prob(row[self.response.name], self.terms(params, row))

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import inspect
 import itertools
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,16 @@ from jaxest._inputs.coding import Design
 from jaxest._inputs.columns import Column
 from jaxest._inputs.declarations import named, ordered, positive
 from jaxest._inputs.design import designed, mentioned_in
+from jaxest._inputs.sampling import read_sampling
 from jaxest._inputs.table import Table, option_column
-from jaxest._inputs.vectors import require_rows
-from jaxest._inputs.wording import check_choice, quoted
+from jaxest._inputs.wording import check_choice, quoted, suggestion
 from jaxest._tracing.scope import float64
 from jaxest.models import families
 from jaxest.models._family import LINKS, Family
 from jaxest.models._formula import MEAN, OFFSET, Predictor, Response, Specification
 from jaxest.models._regression import Regression
+
+_OPTIONS = ("cov", "freq_weights", "prob_weights", "missing", "throw", "tol", "max_steps", "starts")
 
 
 def regress(
@@ -75,8 +79,11 @@ def _regress(
             f'The formula needs a response, a "~" and the terms, as in "y ~ x + C(group)", not {formula!r}.'
         )
     left, right = (side.strip() for side in formula.split("~"))
-    table = Table(data)
-    family = _family(given, options, table)
+    if re.search(r"\boffset\(|^[^(]*\|", right):
+        raise ValueError(
+            f"{formula!r} has an offset or a second part. Pass those as offset=, scale= or inflation=."
+        )
+    table, family = Table(data), _family(given, options)
     check_choice("link", link := link or family.links[0], family.links)
     sides = _other_sides(family, scale, inflation)
 
@@ -84,53 +91,56 @@ def _regress(
     if isinstance(offset, str):
         formulas[OFFSET] = f"0 + `{offset}`" if offset in table.raw else f"0 + I({offset})"
     response = Response.learn(left, table, family.classes, mentioned_in(left, context, table))
-    frame = response.added_to(designed(data, formulas, context))
-    if offset is not None and not isinstance(offset, str):
+    frame = designed(data, formulas, context)
+    if isinstance(offset, str):
+        if any(map((own := frame.matrices[OFFSET]).is_categorical, own.sources)) or len(own.terms) != 1:
+            raise ValueError(f"The offset {offset!r} holds text or categories. Convert it to numbers.")
+    elif offset is not None:
         frame[OFFSET] = option_column(table, offset, "offset=", len(frame[MEAN])).floats
+    options["missing"] = _missing(table, frame, response, options)
 
     if family.classes in ("many", "ordered") and response.levels:
         family = dataclasses.replace(family, support=list(range(len(response.levels))))
     others = {name: Predictor.of(frame, f"{name} terms", f"{name}:") for name in sides}
-    spec = Specification(
-        family, LINKS[link], response, _means(frame, family, response), others, offset is not None
-    )
-    init = _start(spec, frame)
+    spec = Specification(family, link, response, _means(frame, family, response), others, offset is not None)
+    frame = spec.prepared(frame)
     if given == "gaussian" and scale is None:
-        fit = nls(
-            spec.mean,
-            {label: init[label] for label in spec.means[0].labels},
-            frame,
-            response=response.name,
-            **options,
+        spec = dataclasses.replace(
+            spec, family=dataclasses.replace(family, scale=None, variance=None), is_least_squares=True
         )
+        fit = nls(spec.mean, _start(spec, frame), frame, response=response.name, **options)
     else:
         law = {} if family.support is None else {"response": response.name, "support": family.support}
-        fit = mle(spec.loglik, init, frame, **law, **options)
-    return Regression(
-        fit._state, spec, f"{given if isinstance(given, str) else 'custom'}, with the {link} link"
-    )
+        fit = mle(spec.loglik, _start(spec, frame), frame, **law, **options)
+    return Regression(fit._state, spec, given if isinstance(given, str) else "custom")
 
 
-def _family(given: Any, options: dict[str, Any], table: Table) -> Family:
+def _family(given: Any, options: dict[str, Any]) -> Family:
     """Takes the family's own options out of `options`."""
-    if isinstance(given, Family):
-        return given
-    check_choice("family", given, families.BY_NAME)
     owners = {name: inspect.signature(make).parameters for name, make in families.BY_NAME.items()}
-    own = {name: options.pop(name) for name in owners[given] if name in options}
-    for name in options:
-        if takers := [family for family, names in owners.items() if name in names]:
-            raise ValueError(f"{name}= applies only to the families {quoted(takers)}, not to {given!r}.")
-    for name in own.keys() & {"event", "trials"}:
-        if not isinstance(own[name], str):
-            raise TypeError(f"{name}= takes the name of a column. Add the values to the data.")
-        column = option_column(table, own[name], f"{name}=", None)
-        if name == "event":
-            is_flag = np.isin(column.floats, [0, 1]) | column.missing
-            require_rows(
-                column, is_flag, "a value other than 0 or 1", "Make it 1 for an event, and 0 where censored."
-            )
-    return families.BY_NAME[given](**own)
+    if not isinstance(family := given, Family):
+        check_choice("family", given, owners)
+        family = families.BY_NAME[given](
+            **{name: options.pop(name) for name in owners[given] if name in options}
+        )
+    for name in options.keys() - set(_OPTIONS):
+        if takers := [owner for owner, names in owners.items() if name in names]:
+            raise ValueError(f"{name}= applies only to the families {quoted(takers)}, given by name.")
+        raise TypeError(f"regress has no option {name}=. {suggestion(name, _OPTIONS)}")
+    return family
+
+
+def _missing(table: Table, frame: Design, response: Response, options: dict[str, Any]) -> Any:
+    """Judges the gaps in the user's own columns, so that an error names those. Gives the matrices' policy."""
+    missing = options.get("missing", "raise")
+    sources = {name: matrix.sources for name, matrix in frame.matrices.items()}
+    sources[response.name] = response.matrix.sources if response.matrix else (response.text,)
+    used = [table.raw[name].gaps for name in dict.fromkeys(itertools.chain(*sources.values()))]
+    weights = {name: options.get(name) for name in ("freq_weights", "prob_weights")}
+    read_sampling(table, used, cluster=(), missing=missing, **weights)
+    if not isinstance(missing, Mapping):
+        return missing
+    return {**missing, **{name: "drop" for name, own in sources.items() if "drop" in map(missing.get, own)}}
 
 
 def _other_sides(family: Family, scale: str | None, inflation: str | None) -> dict[str, str]:
@@ -155,7 +165,7 @@ def _start(spec: Specification, frame: Design) -> dict[str, Any]:
     """The slopes are 0, and the rest suits the response's level and spread."""
     family, y = spec.family, Column(spec.response.name, frame[spec.response.name]).floats
     y = y[np.isfinite(y)] if np.isfinite(y).any() else np.zeros(1)
-    level = spec.link.forward(y.mean()) - (np.nanmean(frame[OFFSET]) if spec.has_offset else 0)
+    level = LINKS[spec.link].forward(y.mean()) - (np.nanmean(frame[OFFSET]) if spec.has_offset else 0)
     spread = y.std() if family.links[0] == "identity" and y.std() else 1.0
     intercepts = {
         "Intercept": level if np.isfinite(level) else 0.0,
@@ -166,7 +176,7 @@ def _start(spec: Specification, frame: Design) -> dict[str, Any]:
     extras = ({family.scale: positive(spread)} if family.scale else {}) | dict(family.extras)
     extras = {name: start for name, start in extras.items() if name not in spec.others}
     if family.classes == "ordered" and (levels := spec.response.levels):
-        cuts: Array = spec.link.forward(np.bincount(y.astype(int)).cumsum()[:-1] / len(y))
+        cuts: Array = LINKS[spec.link].forward(np.bincount(y.astype(int)).cumsum()[:-1] / len(y))
         extras["cuts"] = named(ordered(cuts), [f"{low}|{high}" for low, high in itertools.pairwise(levels)])
     if twice := [name for name, count in collections.Counter([*labels, *extras]).items() if count > 1]:
         raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.table import Table
+from jaxest._inputs.vectors import numbers
 from jaxest._inputs.wording import check_choice, check_size
 from jaxest._report.report import Report
 from jaxest._results.estimate import Estimate
@@ -27,7 +28,12 @@ class Regression(Fit):
     """What `regress` returns. Where a `Fit` takes a function of a row, the default here is `.mean`."""
 
     def __init__(self, state: State, spec: Specification, family: str) -> None:
-        self._state, self._spec, self._family = state, spec, family
+        assert state.origin is not None
+        # Comparisons of fits check the response, which the estimator knows only if it has a distribution.
+        origin = dataclasses.replace(
+            state.origin, inputs=dataclasses.replace(state.origin.inputs, response=spec.response.name)
+        )
+        self._state, self._spec, self._family = dataclasses.replace(state, origin=origin), spec, family
 
     @classmethod
     def _of(cls, state: State) -> Any:
@@ -37,22 +43,34 @@ class Regression(Fit):
         return Regression(super().with_cov(kind)._state, self._spec, self._family)
 
     def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> "Regression":
-        data = None if data is None else self._spec.response.added_to(data)
+        data = None if data is None else self._spec.prepared(data)
         return Regression(super().refit(data, fix)._state, self._spec, self._family)
+
+    def simulate(self, seed: Any = 0) -> Any:
+        """As for a `Fit`. A response that is an expression is drawn into a column of that name."""
+        data, response = super().simulate(seed), self._spec.response
+        if response.levels is not None:
+            import pandas as pd
+
+            codes = np.nan_to_num(data.pop(response.name), nan=-1).astype(int)
+            data[response.text] = pd.Series(pd.Categorical.from_codes(codes, response.levels, ordered=True))
+        return data
 
     def mean(self, params: PyTree, row: Any) -> PyTree:
         """One row's expected response, its quantile in a quantile regression, or each class's probability."""
         return self._spec.mean(params, row)
 
     def predict(self, fn: Any = None, data: Any = None, scale: str | None = None) -> Prediction:
-        """As for a `Fit`. `predict(data)` gives the mean, with intervals that stay within its range."""
+        """As for a `Fit`. `predict(data)` gives the mean, with intervals on the link's scale if it can."""
         if not callable(fn):
+            if fn is not None and data is not None:
+                raise TypeError("predict takes one frame, or a function of (params, row) and a frame.")
             fn, data, scale = self.mean, data if fn is None else fn, scale or self._natural_scale
         return super().predict(fn, data, scale)
 
     @property
     def _natural_scale(self) -> str | None:
-        family, link = self._spec.family, self._family.split()[-2]
+        family, link = self._spec.family, self._spec.link
         if link in ("logit", "probit", "cloglog") and family.support != "count":
             return "logit"
         return "log" if link == "log" and not family.classes else None
@@ -74,12 +92,12 @@ class Regression(Fit):
         if kind == "response":
             return actual - predicted
         spec = self._spec
-        if (variance := spec.family.variance) is None:
-            raise ValueError('This family states no variance, so it has only kind="response".')
-        if spec.family.scale not in {None, *self.params, *spec.others}:  # least squares
+        if spec.is_least_squares:
             return (actual - predicted) / np.sqrt(
                 self.errors()["squared"] * self.nobs / (self.nobs - len(self.flat))
             )
+        if (variance := spec.family.variance) is None:
+            raise ValueError('This family states no variance, so it has only kind="response".')
         variances = super().predict(lambda p, row: variance(spec.terms(p, row)), data)
         return (actual - predicted) / np.sqrt(variances.params)
 
@@ -112,14 +130,13 @@ class Regression(Fit):
 
     def _outcomes(self, data: Any) -> tuple[Array, Array]:
         spec = self._spec
-        if spec.family.classes in ("many", "ordered"):
+        if spec.family.classes in ("many", "ordered") or spec.family.is_censored:
             raise ValueError(
-                "A response of several classes has no residuals. Use .predict() or .cross_validate()."
+                "Censored times and several classes have no residuals. Use .predict() or .cross_validate()."
             )
         predicted = super().predict(spec.mean, data).params
         if data is not None:
-            table = Table(spec.response.added_to(data))
-            return table.raw[spec.response.name].floats, predicted
+            return numbers(Table(spec.prepared(data)).raw[spec.response.name]), predicted
         origin = self._require_origin(".residuals()")
         assert origin.inputs.table is not None
         return origin.sampling.select(origin.inputs.table.raw[spec.response.name].floats), predicted
@@ -131,7 +148,12 @@ class Regression(Fit):
             chosen = f"{response.levels[1]} " if self._spec.family.classes == "two" else ""
             outcome += f": {chosen}against {response.levels[0]}"
         return dataclasses.replace(
-            report, facts=[("Response", outcome), ("Family", self._family), *report.facts]
+            report,
+            facts=[
+                ("Response", outcome),
+                ("Family", f"{self._family}, with the {self._spec.link} link"),
+                *report.facts,
+            ],
         )
 
     def tree_flatten(self) -> tuple[tuple[State], Any]:
@@ -139,4 +161,6 @@ class Regression(Fit):
 
     @classmethod
     def tree_unflatten(cls, held: Any, children: tuple[State]) -> Any:
-        return cls(*children, *held)
+        fit = object.__new__(cls)
+        (fit._state,), (fit._spec, fit._family) = children, held
+        return fit

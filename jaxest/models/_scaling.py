@@ -1,5 +1,6 @@
 """Scaling laws of language models, and the best use of a budget of compute."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +15,14 @@ from jaxest._estimators.m_estimate import m_estimate
 from jaxest._inputs.declarations import positive
 from jaxest._inputs.vectors import aligned, numbers, require_rows
 from jaxest._inputs.wording import check_choice, check_count, check_size
+from jaxest._report.report import Report
 from jaxest._results.estimate import Estimate
 from jaxest._results.fit import Fit
 from jaxest._tracing.scope import float64
 
 _EXPONENTS = np.geomspace(0.03, 2, 24)
+_LEAST_WITHIN = 25
+"""The curvature comes from the runs within delta, of which the fit itself puts five there."""
 _NAMES = ("A", "B", "E", "alpha", "beta")
 
 
@@ -39,6 +43,13 @@ class ScalingLaw(Fit):
         size = (a * params["A"] / (b * params["B"])) ** (1 / (a + b)) * product ** (b / (a + b))
         best = {"N": size, "D": product / size}
         return best | {"tokens per parameter": best["D"] / size, "loss": ScalingLaw.loss(params, best)}
+
+    def _report(self) -> Report:
+        report = super()._report()
+        if not (self.ok and self._linear.barred.all()):
+            return report
+        note = "No Wald errors: too few residuals are within delta to tell the curvature. Use .bootstrap()."
+        return dataclasses.replace(report, notes=[*report.notes, note])
 
     def optimal(self, compute: Any) -> Estimate:
         """`allocation` for one budget or several, in FLOPs, with intervals made on the log scale."""
@@ -85,7 +96,13 @@ def scaling_law(
 
     first, *others = _starts(data)[:starts]
     init = {name: positive(value) for name, value in first.items()}
-    return ScalingLaw._of(m_estimate(misfit, init, data, starts=others, **options)._state)
+    fit = m_estimate(misfit, init, data, starts=others, **options)
+    state, within = fit._state, abs(np.log(data["loss"] / ScalingLaw.loss(fit.params, data))) < delta
+    if method == "huber" and within.sum() < min(_LEAST_WITHIN, len(within) / 2):
+        state = dataclasses.replace(
+            state, linear=dataclasses.replace(state.linear, barred=np.ones(len(_NAMES), bool))
+        )
+    return ScalingLaw._of(state)
 
 
 def _starts(data: dict[str, Array]) -> list[dict[str, float]]:

@@ -10,13 +10,32 @@ from jax.scipy import stats
 from jax.scipy.special import betaln, gammaln, log_ndtr, ndtr
 
 from jaxest._arrays import Array
+from jaxest._inputs.columns import Column
 from jaxest._inputs.declarations import positive
+from jaxest._inputs.table import Table
+from jaxest._inputs.vectors import require_rows
 from jaxest._inputs.wording import check_size
 from jaxest.models._family import Family, Terms
 
 _FOR_ANY = ("identity", "log", "inverse")
 _FOR_POSITIVE = ("log", "identity", "inverse")
 _FOR_SHARES = ("logit", "probit", "cloglog")
+
+
+def _require(
+    column: Column, is_valid: Array, fault: str, remedy: str = "Correct those rows, or choose another family."
+) -> None:
+    require_rows(column, is_valid | column.missing, fault, remedy)
+
+
+def _column(table: Table, option: str, name: Any) -> Column:
+    if not isinstance(name, str):
+        raise TypeError(f"{option}= takes the name of a column. Add the values to the data.")
+    return table.columns[table.position(name, f"{option}=")]
+
+
+def _check_positive(y: Column, table: Table) -> None:
+    _require(y, y.floats > 0, "a value that is not positive")
 
 
 def gaussian() -> Family:
@@ -40,12 +59,18 @@ def binomial(trials: str | None = None) -> Family:
         ways = 0.0 if trials is None else gammaln(n + 1) - gammaln(y + 1) - gammaln(n - y + 1)
         return ways + y * t.log_mean + (n - y) * t.link.log_complement(t.eta)
 
+    def check(y: Column, table: Table) -> None:
+        n = _column(table, "trials", trials)
+        _require(n, n.floats % 1 == 0, "a value that is not whole")
+        _require(y, ~(y.floats > n.floats), "more successes than trials")
+
     return Family(
         log_prob,
         (*_FOR_SHARES, "log", "identity"),
         [0, 1] if trials is None else "count",
         mean=lambda t: size(t) * t.mean,
         variance=lambda t: size(t) * t.mean * (1 - t.mean),
+        check=None if trials is None else check,
         classes="two" if trials is None else None,
     )
 
@@ -108,7 +133,12 @@ def gamma() -> Family:
         return shape * (jnp.log(shape * y) - t.log_mean - y / t.mean) - jnp.log(y) - gammaln(shape)
 
     return Family(
-        log_prob, _FOR_POSITIVE, "positive", "dispersion", variance=lambda t: t["dispersion"] * t.mean**2
+        log_prob,
+        _FOR_POSITIVE,
+        "positive",
+        "dispersion",
+        variance=lambda t: t["dispersion"] * t.mean**2,
+        check=_check_positive,
     )
 
 
@@ -127,6 +157,9 @@ def beta() -> Family:
         (0, 1),
         "precision",
         variance=lambda t: t.mean * (1 - t.mean) / (1 + t["precision"]),
+        check=lambda y, _: _require(
+            y, (y.floats > 0) & (y.floats < 1), "a value that is not strictly between 0 and 1"
+        ),
     )
 
 
@@ -197,7 +230,16 @@ def tobit(left: float | None = 0.0, right: float | None = None) -> Family:
         gaps = [(side, side * (end - t.mean) / t["sigma"]) for end, side in ends]
         return t.mean + t["sigma"] * sum(side * (z * ndtr(z) + stats.norm.pdf(z)) for side, z in gaps)
 
-    return Family(log_prob, scale="sigma", mean=mean)
+    def check(y: Column, table: Table) -> None:
+        remedy = "Clip the response to them, or set left= and right=, with None for no limit."
+        _require(
+            y,
+            (y.floats >= low) & (y.floats <= high),
+            f"a value beyond the limits {low:g} and {high:g}",
+            remedy,
+        )
+
+    return Family(log_prob, scale="sigma", mean=mean, check=check)
 
 
 def weibull(event: str | None = None) -> Family:
@@ -219,9 +261,21 @@ def _survival(event: str | None, log_density: Any, log_tail: Any, log_excess: An
         seen = log_density(z) - jnp.log(t["sigma"] * y)
         return seen if event is None else jnp.where(t.row[event] == 1, seen, log_tail(z))
 
+    def check(y: Column, table: Table) -> None:
+        _check_positive(y, table)
+        if event is not None:
+            seen, remedy = _column(table, "event", event), "Make it 1 for an event, and 0 where censored."
+            _require(seen, np.isin(seen.floats, [0, 1]), "a value other than 0 or 1", remedy)
+
     support = "positive" if event is None else None
     return Family(
-        log_prob, ("log",), support, "sigma", mean=lambda t: jnp.exp(t.eta + log_excess(t["sigma"]))
+        log_prob,
+        ("log",),
+        support,
+        "sigma",
+        mean=lambda t: jnp.exp(t.eta + log_excess(t["sigma"])),
+        check=check,
+        is_censored=event is not None,
     )
 
 

@@ -58,6 +58,13 @@ def test_mean_scores_equal_the_t_interval_and_statsmodels_clusters():
     assert_allclose(evaluate.mean(PIMA.bmi, cluster=PIMA.age.astype(str)).conf_int(), peer.conf_int())
 
 
+def test_a_constant_score_has_no_error_and_leaves_the_others_theirs():
+    found = evaluate.compare(pd.DataFrame({1000: RIGHT.glu, 2000: RIGHT.glu, 3000: RIGHT.ped}))
+    expected = stats.sem(RIGHT.glu * 1.0 - RIGHT.ped)
+    assert_allclose(found.summary().std_error, [np.nan, expected, expected])
+    assert_allclose(evaluate.cross_entropy([0, 1], [0.5, 0.5]).params, np.log(2))
+
+
 def test_copies_of_a_question_count_as_one():
     once = np.array([1] * 150 + [0] * 50)
     copied = evaluate.accuracy(
@@ -76,6 +83,7 @@ def test_many_models_are_compared_in_pairs(adjust, method):
     plain = [stats.ttest_rel(*(scores[name] for name in pair.split(" - "))).pvalue for pair in found.names]
     assert_allclose(found.summary().p_value, expected := multipletests(plain, method=method)[1])
     assert f"{expected[0]:.4f}" in str(found)
+    assert_allclose(found.summary(adjust=None).p_value, plain)
     assert evaluate.compare(RIGHT, baseline="ped", adjust=None).names == ["glu - ped", "age - ped"]
 
 
@@ -171,7 +179,7 @@ def test_the_calibration_interval_covers_and_its_test_holds_its_level(shortfall)
         (lambda: evaluate.accuracy([1, 0.5]), "other than 0 or 1 in column 'correct', row 1"),
         (lambda: evaluate.accuracy([1, 0], cluster=["a", None]), "missing value in column 'cluster=', row 1"),
         (lambda: evaluate.accuracy([1, 0], cluster=["a", "a"]), "one cluster"),
-        (lambda: evaluate.compare({"a": [1, 0], "b": [1, 0]}), "`a - b` is the same on every question"),
+        (lambda: evaluate.f1([0, 1], [0.2, 0.7], average="macro"), "share no class"),
         (lambda: evaluate.compare([1, 0]), "two models"),
         (lambda: evaluate.auc([1, 1, 1], [1, 2, 3]), "two positives and two negatives"),
         (lambda: evaluate.f1([0, 1, 1], [0.2, 0.7, 0.9]), "not probabilities"),

@@ -127,6 +127,7 @@ def test_a_scaling_law_and_its_optimal_allocation():
             lambda p: np.log(law(p, size, tokens) / loss), truth, "3-point", loss=kind, f_scale=1e-3, **tight
         ).x
         assert_allclose(fit.flat, [*np.exp(peer[:2]), *peer[2:]], 1e-5)
+    assert np.isnan(fit.conf_int()).all() and "No Wald errors" in str(fit)  # few are within delta
     best = optimize.minimize_scalar(lambda t: law(peer, np.exp(t), 1e23 / 6 / np.exp(t)), (20, 28))
     assert_allclose(
         [fit.optimal(1e23).params[name] for name in ("N", "loss")], [np.exp(best.x), best.fun], 1e-4
