@@ -45,34 +45,9 @@ def test_the_readme_shows_the_quickstart_and_its_output(monkeypatch):
     assert output_of(code) == shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page",
-    [
-        *(
-            "inference",
-            "tests",
-            "effects",
-            "moments",
-            "mixtures",
-            "penalties",
-            "studies",
-            "evaluation",
-            "classical",
-        ),
-        *(
-            pytest.param(page, marks=pytest.mark.slow)
-            for page in (
-                "networks",
-                "models",
-                "fitting",
-                "information",
-                "mixed",
-                "priors",
-                "pipelines",
-                "bootstrap",
-            )
-        ),
-    ],
+    "page", sorted({page.stem for page in (ROOT / "docs").glob("*.md")} - {"architecture", "scale", "speed"})
 )
 def test_the_examples_of_a_page_run(page):
     assert ("coverage" if page == "studies" else "std. error") in output_of(

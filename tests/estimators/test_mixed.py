@@ -128,6 +128,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_nested_and_crossed_models_equal_tmb(name):
     (model, *factors), r = CASES[name], TMB[name]
     fit = model(*factors)

@@ -247,6 +247,7 @@ def test_a_missing_batch_is_named():
         opt.update(params, opt.init(params), params)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_sharded_over_devices_gives_the_same_steps():
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",

@@ -31,6 +31,7 @@ def assert_exact(case, fit, boot, count=12):
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"zinb_biochemists"}))
+@pytest.mark.slow
 def test_reference_models(name):
     case, fit = CASES[name](), fitted(name)
     if name == "weibull_lung":

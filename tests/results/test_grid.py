@@ -143,6 +143,7 @@ def resampled(name, scheme):
     "scheme", ["pairs", "bayesian", "poisson", "jackknife", "wild", jx.Blocks(3), "parametric", fresh_errors]
 )
 @pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.slow
 def test_scheme(name, scheme):
     if scheme == "parametric" and not documented()[name, "expected"] and name != "`mixed`":
         with pytest.raises(ValueError, match="needs the distribution"):
