@@ -23,7 +23,7 @@ class Table:
     """
 
     def __init__(self, data: Any) -> None:
-        self.index = pandas_index(data)
+        self.index = _pandas_index(data)
         self.coding = Coding(
             {k: m for k, m in data.matrices.items() if k in data} if isinstance(data, Design) else {}
         )
@@ -53,18 +53,12 @@ class Table:
                 )
             self.structure, leaves = flatten(dict(data) if isinstance(data, Design) else data, _is_column)
             self.columns = [Column(path, _as_it_is_now(leaf)) for path, leaf in leaves]
-            self.index = self._shared_index()
+            self.index = shared_index(self.columns)
         if not self.columns:
             raise ValueError(
                 "The data have no rows and no columns. Pass a frame, a dict of arrays or an array."
             )
         self.raw = {column.name: column for column in self.columns}
-
-    def _shared_index(self) -> Any:
-        indexed = [column for column in self.columns if pandas_index(column.source) is not None]
-        for column in indexed[1:]:
-            check_order(indexed[0].source.index, column.source.index, column.title)
-        return indexed[0].source.index if indexed else None
 
     @property
     def is_one_array(self) -> bool:
@@ -166,7 +160,7 @@ def option_column(table: Table | None, given: Any, option: str, n: int | None) -
         column = given
     elif not isinstance(given, str):
         column = Column(getattr(given, "name", None) or option.rstrip("="), given)
-        check_order(table and table.index, pandas_index(given), option)
+        check_order(table and table.index, _pandas_index(given), option)
     elif table is None:
         raise ValueError(
             f"A fit to traced data keeps only the columns that it used. Pass {option} as an array."
@@ -262,9 +256,17 @@ def _is_column(node: Any) -> bool:
     return not len(node) or node[0] is None or isinstance(node[0], numbers.Number | str | np.generic)
 
 
-def pandas_index(data: Any) -> Any:
+def _pandas_index(data: Any) -> Any:
     is_pandas = nw.dependencies.is_pandas_dataframe(data) or nw.dependencies.is_pandas_series(data)
     return data.index if is_pandas else None
+
+
+def shared_index(columns: Sequence[Column]) -> Any:
+    """That of the columns that are pandas series, which must agree on it."""
+    indexed = [column for column in columns if _pandas_index(column.source) is not None]
+    for column in indexed[1:]:
+        check_order(indexed[0].source.index, column.source.index, column.title)
+    return indexed[0].source.index if indexed else None
 
 
 def check_order(index: Any, other: Any, title: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxest._arrays import Array
 from jaxest._inputs.columns import Column
-from jaxest._inputs.table import check_order, pandas_index
+from jaxest._inputs.table import shared_index
 from jaxest._inputs.wording import rows_phrase
 
 
@@ -23,9 +23,7 @@ def aligned(given: Mapping[Any, Any]) -> list[Column]:
                 f"There are {first.shape[0]:,} rows in {first.title} and {column.shape[0]:,} in "
                 f"{column.title}. They must be of the same rows."
             )
-    indexed = [column for column in columns if pandas_index(column.source) is not None]
-    for column in indexed[1:]:
-        check_order(indexed[0].source.index, column.source.index, column.title)
+    shared_index(columns)
     return columns
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxest._arrays import Array, PyTree
 from jaxest._inference import wald
 from jaxest._inference.linearisation import Linearisation
+from jaxest._inference.proportions import score_test, wilson
 from jaxest._inputs.wording import check_level
 from jaxest._modelling.functions import read_output
 from jaxest._report.report import Report
@@ -31,6 +32,15 @@ class Method(NamedTuple):
     """From the null values to the statistics and the two-sided p-values."""
     adjust: str | None = None
     """For the number of tests, unless the user asks for another."""
+
+
+def by_wilson(shares: Array, trials: Array, df: float = np.inf, remark: str = "") -> Method:
+    return Method(
+        f"Wilson's{remark}",
+        lambda level: wilson(shares, trials, level, df),
+        "by the score",
+        lambda null: score_test(shares, trials, null, df),
+    )
 
 
 def labelled(state: State, label: str) -> State:
@@ -59,10 +69,6 @@ class Exact(Estimate):
 
     def __init__(self, state: State, method: Method) -> None:
         self._state, self._method = state, method
-
-    @classmethod
-    def _of(cls, state: State) -> Any:
-        return Estimate._of(state)
 
     @float64
     def conf_int(self, level: float = 0.95) -> Array:

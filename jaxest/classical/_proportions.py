@@ -6,11 +6,11 @@ import numpy as np
 from scipy import stats
 
 from jaxest._arrays import Array
-from jaxest._inference.proportions import score_test, wilson
+from jaxest._inference.proportions import wilson
 from jaxest._inputs.vectors import aligned, flags
 from jaxest._inputs.wording import check_choice
 from jaxest._results.estimate import Estimate
-from jaxest._results.exact import Exact, Method, state_of
+from jaxest._results.exact import Exact, Method, by_wilson, state_of
 from jaxest._tracing.scope import float64
 
 _ERRORS = "binomial"
@@ -32,15 +32,7 @@ def proportion(successes: Any, trials: int | None = None, *, method: str = "wils
     share = count / n
     state = state_of(share, share * (1 - share) / n, "Proportion", _ERRORS, np.nan, label="proportion")
     if method == "wilson":
-        return Exact(
-            state,
-            Method(
-                "Wilson's",
-                lambda level: wilson(share, n, level),
-                "by the score",
-                lambda null: score_test(share, n, null),
-            ),
-        )
+        return Exact(state, by_wilson(share, n))
     if method == "wald":
         if count in (0, n):
             raise ValueError(f'With {count} of {n}, the Wald interval has no width. Use method="wilson".')

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import optimize, stats
 
 from jaxest._arrays import Array
+from jaxest._inference.reference import critical_value
 from jaxest._inputs.vectors import flags, numbers
 from jaxest._results.estimate import Estimate
 from jaxest._results.exact import Exact, Method, state_of
@@ -28,7 +29,7 @@ def auc(labels: Any, scores: Any) -> Estimate:
     questions = Questions.of("scores", scores, numbers, labels=labels)
     is_positive, values = (
         flags(questions.beside["labels"]) == 1,
-        np.column_stack(list(questions.values.values())),
+        questions.matrix,
     )
     m, n = int(is_positive.sum()), int((~is_positive).sum())
     if min(m, n) < 2:
@@ -45,7 +46,7 @@ def auc(labels: Any, scores: Any) -> Estimate:
     errors, is_perfect = np.sqrt(cov.diagonal()), np.isin(areas, [0, 1])
 
     def limits(level: float) -> tuple[Array, Array]:
-        z = stats.norm.isf((1 - level) / 2)
+        z = critical_value(level, np.inf)
         reach = optimize.brentq(lambda gap: gap - z * _model_error(1 - gap, m, n), 1e-15, 1)
         margins = np.where(is_perfect, reach, z * errors)
         return (areas - margins).clip(0, 1), (areas + margins).clip(0, 1)

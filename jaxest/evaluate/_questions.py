@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import narwhals as nw
+import numpy as np
 
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.columns import Column
@@ -34,6 +35,11 @@ class Questions(NamedTuple):
 
     def shaped(self, values: Any) -> PyTree:
         return dict(zip(self.values, values, strict=True)) if self.is_several else values[0]
+
+    @property
+    def matrix(self) -> Array:
+        """With a column for each model."""
+        return np.column_stack(list(self.values.values()))
 
     @property
     def clusters(self) -> Array | None:

@@ -11,11 +11,10 @@ from jaxest._arrays import Array
 from jaxest._estimators.estimate import estimate
 from jaxest._inference import wald
 from jaxest._inference.covariances import Cluster
-from jaxest._inference.proportions import score_test, wilson
 from jaxest._inputs.vectors import aligned, flags, numbers
 from jaxest._inputs.wording import check_choice
 from jaxest._results.estimate import Estimate
-from jaxest._results.exact import Exact, Method, labelled, state_of
+from jaxest._results.exact import Exact, Method, by_wilson, labelled, state_of
 from jaxest._results.state import State
 from jaxest._results.test import Test
 from jaxest._tracing.scope import float64
@@ -39,7 +38,7 @@ def mean(scores: Any, *, cluster: Any = None) -> Estimate:
 
 
 def means(questions: Questions, title: str, label: str) -> State:
-    scores, clusters = np.column_stack(list(questions.values.values())), questions.clusters
+    scores, clusters = questions.matrix, questions.clusters
     if len(scores) < 2 or (clusters is not None and not clusters.any()):
         raise ValueError("One question, or one cluster of them, says nothing of the error. More are needed.")
     if not (varies := np.ptp(scores, axis=0) > 0).all():  # a constant gets no error, and the others theirs
@@ -66,7 +65,7 @@ def accuracy(correct: Any, *, cluster: Any = None) -> Estimate:
     array([[0.838875, 1.      ]])
     """
     questions = Questions.of("correct", correct, flags, cluster=cluster)
-    right, clusters = np.column_stack(list(questions.values.values())), questions.clusters
+    right, clusters = questions.matrix, questions.clusters
     shares, n = right.mean(0), len(right)
     cov, trials, df, errors = np.cov(right.T, ddof=0) / n, np.full(len(shares), float(n)), np.inf, "binomial"
     if clusters is not None:
@@ -75,12 +74,7 @@ def accuracy(correct: Any, *, cluster: Any = None) -> Estimate:
         # Where every answer is alike, all the questions of a cluster may be as one.
         trials = np.where(varies, np.minimum(shares * (1 - shares) / cov.diagonal(), n), df + 1)
         errors = f"clustered ({df + 1:,} clusters of {n:,} questions), CR1"
-    method = Method(
-        "Wilson's" + ", for the effective number of questions" * (clusters is not None),
-        lambda level: wilson(shares, trials, level, df),
-        "by the score",
-        lambda null: score_test(shares, trials, null, df),
-    )
+    method = by_wilson(shares, trials, df, ", for the effective number of questions" * (clusters is not None))
     return Exact(state_of(questions.shaped(shares), cov, "Accuracy", errors, np.nan, df, "accuracy"), method)
 
 
