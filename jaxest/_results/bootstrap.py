@@ -22,7 +22,7 @@ from jaxest._results.descriptions import marked, progress_made
 from jaxest._results.plans import Plan
 from jaxest._results.result import Result, in_error_units, summary_frame
 from jaxest._solving.verdict import CONVERGED, STATUSES
-from jaxest._sources.penalized import Penalized
+from jaxest._sources.optimum import Optimum
 from jaxest._tracing.devices import joined
 from jaxest._tracing.replicate import enclosing
 from jaxest._tracing.scope import float64
@@ -334,7 +334,7 @@ class Bootstrap(Result):
         if np.any(is_plain):
             notes.append(f"Percentile interval, since BCa is not defined: {marked(self.names, is_plain)}.")
         is_extreme = (self.replicates > self.flat).any(0) ^ (self.replicates < self.flat).any(0)
-        if origin is not None and isinstance(origin.source, Penalized) and origin.source.selects:
+        if origin is not None and isinstance(origin.source, Optimum) and origin.source.selects:
             notes.append(
                 "After selection by l1 these limits show stability, and are not confidence intervals."
             )

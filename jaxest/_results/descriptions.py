@@ -16,14 +16,8 @@ from jaxest._report.report import Report
 from jaxest._results.result import in_error_units
 from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED, STATUSES
-from jaxest._sources.least_squares import LeastSquares
-from jaxest._sources.mixed import Mixed
-from jaxest._sources.mixture import Mixture
-from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
-from jaxest._sources.penalized import Penalized
-from jaxest._sources.posterior import Posterior
 from jaxest._sources.statistic import Statistic
 
 _FAR_APART = 1.5
@@ -55,7 +49,7 @@ def estimate_report(state: State, table: dict[str, Array], most: int | None = No
     facts.append(("Observations", observations(origin.sampling)))
     if state.title is None and isinstance(origin.source, Optimum):
         title = origin.source.title
-        facts += objective(origin.source, origin.sampling)
+        facts += origin.source.facts(origin.sampling)
         notes = [
             *_edge_notes(names, origin.source),
             *_gap_notes(names, origin.source, origin, linear),
@@ -71,7 +65,7 @@ def estimate_report(state: State, table: dict[str, Array], most: int | None = No
     if (status := int(state.code)) != CONVERGED:
         title += f": FAILED ({STATUSES[status]})"
         notes.insert(0, "These values are where the solver stopped. Only those with an error are estimates.")
-    if isinstance(origin.source, Penalized) and origin.source.selects and not np.isfinite(errors).any():
+    if isinstance(origin.source, Optimum) and origin.source.selects and not np.isfinite(errors).any():
         return Report(title, facts, names[:most], {"estimate": columns["estimate"]}, notes)
     return Report(
         title, [*facts, ("Errors", errors_made(origin, linear)), inference], names[:most], columns, notes
@@ -85,13 +79,8 @@ def reference(linear: Linearisation) -> str:
 
 
 def errors_made(origin: Origin, linear: Linearisation) -> str:
-    if isinstance(origin.source, LeastSquares) and trusts_the_model(origin.covariance):
-        bread = "inv(J'J)" if origin.covariance.needs == "law" else "inverse of the observed information"
-        return f"{bread}, with sigma as given" if origin.source.is_absolute else f"{bread}, times RSS/(n-k)"
-    if isinstance(origin.source, Posterior | Penalized) and origin.covariance.needs == "scale":
-        added = "log prior" if isinstance(origin.source, Posterior) else "penalty"
-        return f"inverse of the observed information plus the curvature of the {added} (Laplace)"
-    return origin.covariance.describe(origin.sampling, linear.meat)
+    own = origin.source.errors_made(origin.covariance) if isinstance(origin.source, Optimum) else None
+    return own or origin.covariance.describe(origin.sampling, linear.meat)
 
 
 def marked(names: Sequence[str], mask: Array) -> str:
@@ -119,67 +108,10 @@ def observations(sampling: Sampling) -> str:
     return text
 
 
-def objective(source: Optimum, sampling: Sampling) -> list[tuple[str, str]]:
-    if isinstance(source, Moments):
-        moments = f"{len(source.whitener)}, for {len(source.solution.x)} parameters"
-        if not source.surplus or source.plan.steps == 1:
-            return [("Moments", moments)]
-        statistic, df, p_value, _ = source.j_test
-        return [
-            ("Moments", moments),
-            ("J test", f"{statistic:.2f} on {df} df, p-value {report.p_value(p_value)}"),
-        ]
-    if isinstance(source, Posterior):
-        facts = [("Log-likelihood", f"{source.log_likelihood:.3f}")]
-        if source.jeffreys:
-            kind = "expected" if source.jeffreys == "jeffreys" else "observed"
-            return [*facts, ("Prior", f"Jeffreys', from the {kind} information")]
-        has_evidence = source.has_evidence(sampling)
-        return (
-            facts
-            + [("Log evidence", f"{source.log_evidence:.3f}, by Laplace's approximation")] * has_evidence
-        )
-    if (figures := source.criteria(sampling)) is None:
-        return [("Total loss", f"{float(source.solution.value):.7g}")]
-    facts = _own_facts(source)
-    if sampling.weighting == "prob":
-        beside = "pseudo, with the weights scaled to a mean of 1"
-    else:
-        beside = f"AIC {figures.aic:.2f}, BIC {figures.bic:.2f}"
-    return [*facts, ("Log-likelihood", f"{figures.loglik:.3f} ({beside})")]
-
-
-def _own_facts(source: Optimum) -> list[tuple[str, str]]:
-    if isinstance(source, LeastSquares):
-        return [("Sum of squares", f"{source.rss:.7g}")]
-    if isinstance(source, Mixture):
-        rounds = np.isfinite(source.path).all(1).sum() - 1
-        return [("States", f"{source.states}; {rounds} rounds of EM, then Newton's method")]
-    if isinstance(source, Mixed):
-        marginal = source.marginal
-        groups = [
-            f"{grouping.name} ({grouping.count(marginal.copies):,} groups)" for grouping in marginal.groupings
-        ]
-        manner = "crossed " if marginal.hierarchy.dense_size else "nested " * (len(groups) > 1)
-        method = (
-            f"adaptive quadrature with {marginal.nodes} nodes"
-            if marginal.nodes > 1
-            else "Laplace's approximation"
-        )
-        return [("Random effects", f"{listing(groups)}, {manner and manner + 'and '}integrated by {method}")]
-    if isinstance(source, Penalized):
-        given = zip(("l1", "l2"), (source.penalty.l1, source.penalty.l2))
-        sizes = [f"{name} up to {own.max():.4g}" for name, own in given if own is not None and own.any()]
-        return [("Penalty", f"{listing(sizes) or 'none'}; {source.edf:.4g} effective degrees of freedom")]
-    return []
-
-
 def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
-    notes = []
-    if isinstance(source, Penalized) and source.selects:
-        return ["No errors are claimed after selection by l1. For its stability, use .bootstrap()."]
-    if isinstance(source, Penalized):
-        notes.append("The estimates are shrunk, and the intervals are centred on them.")
+    notes = source.cautions
+    if source.selects:
+        return notes
     if source.on_bound.any():
         notes.append(
             f"On a bound, where a Wald error is not valid: {marked(names, source.on_bound)}. Use .profile()."
@@ -198,7 +130,7 @@ def _edge_notes(names: Sequence[str], source: Optimum) -> list[str]:
 def _gap_notes(names: Sequence[str], source: Optimum, origin: Origin, linear: Linearisation) -> list[str]:
     """Says so if the model's own errors and the sandwich are far apart."""
     sampling, is_trusted = origin.sampling, trusts_the_model(origin.covariance)
-    if isinstance(source, Posterior | Penalized) or sampling.no_units:  # the two are then apart anyway
+    if source.added_term or sampling.no_units:  # the two are then apart anyway
         return []
     if "scale" not in source.offers or sampling.weighting == "prob" or sampling.nobs < _LEAST_TO_COMPARE:
         return []

@@ -16,14 +16,8 @@ from jaxest._results.test import Test
 from jaxest._solving.passes import evaluate
 from jaxest._solving.steps import generic_vector
 from jaxest._solving.verdict import CONVERGED
-from jaxest._sources.least_squares import LeastSquares
-from jaxest._sources.mixed import Mixed
-from jaxest._sources.mixture import Mixture
-from jaxest._sources.moments import Moments
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin
-from jaxest._sources.penalized import Penalized
-from jaxest._sources.posterior import Posterior
 
 SMALLER_HOLDS = "the smaller model holds"
 
@@ -47,7 +41,7 @@ def nested_null(tester: Tester, larger: State, smaller: State) -> tuple[Null | N
     check_same_data(tester.origin, smaller.origin)
     value = namespace(other.solution).where(other.status == CONVERGED, other.solution.value, np.nan)
     null = _null_by_label(tester, larger, smaller, value)
-    if null is None and isinstance(own, Posterior | Penalized):
+    if null is None and own.added_term:
         raise ValueError(
             "The fits have different priors or penalties, so their objectives cannot be compared. Pass the "
             "restrictions as a function, or use jx.compare."
@@ -56,10 +50,9 @@ def nested_null(tester: Tester, larger: State, smaller: State) -> tuple[Null | N
 
 
 def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> Test:
-    assert smaller.origin is not None
+    assert smaller.origin is not None and isinstance(smaller.origin.source, Optimum)
     null, count, value = nested_null(tester, larger, smaller)
-    sources = tester.source, smaller.origin.source
-    if len({source.states if isinstance(source, Mixture) else 1 for source in sources}) > 1:
+    if tester.source.states != smaller.origin.source.states:
         raise ValueError(
             "The fits differ in their number of states, so their ratio is not chi-square. Use "
             ".bootstrap_test(), or compare their BIC."
@@ -91,15 +84,7 @@ def nested_test(tester: Tester, larger: State, smaller: State, method: str) -> T
 def _check_comparable(larger: Origin, smaller: Origin, count: int) -> None:
     own, other = larger.source, smaller.source
     assert isinstance(own, Optimum) and isinstance(other, Optimum)
-    if own.objective_name != other.objective_name or isinstance(own, Moments):
-        raise ValueError(
-            "These fits' objectives cannot be compared: they are of different kinds, or of moments. Pass the "
-            "restrictions as a function."
-        )
-    if isinstance(own, Mixed) and isinstance(other, Mixed) and own.marginal.nodes != other.marginal.nodes:
-        raise ValueError(
-            "The fits differ in nodes=, so their ratio mixes two approximations. Use one number."
-        )
+    own.require_comparable(other)
     if count < 1:
         raise ValueError(
             f"The other fit has {len(other.solution.x)} free parameters and this one {len(own.solution.x)}. "
@@ -139,8 +124,9 @@ def check_same_data(larger: Origin, smaller: Origin) -> None:
         pairs = {"their groups' rows": (groups[0].sizes, groups[1].sizes)} | pairs
     if larger.inputs.response is not None and smaller.inputs.response is not None:
         pairs["the response"] = first[larger.inputs.response], second[smaller.inputs.response]
-    if isinstance(own, LeastSquares) and isinstance(other, LeastSquares):
-        pairs["sigma="] = ([own.log_sigmas, own.is_absolute], [other.log_sigmas, other.is_absolute])
+    pairs |= {
+        title: (a, other.settings[title]) for title, a in own.settings.items() if title in other.settings
+    }
     for title, (a, b) in pairs.items():
         if not np.array_equal(np.asarray(a, float), np.asarray(b, float), equal_nan=True):
             raise ValueError(

@@ -2,16 +2,17 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxest._arrays import Array, namespace, to_host
-from jaxest._inference.covariances import residual_df
+from jaxest._inference.covariances import Covariance, residual_df, trusts_the_model
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Gaussian
 from jaxest._inputs.sampling import Sampling
-from jaxest._sources.optimum import Optimum
+from jaxest._sources.optimum import Fact, Optimum
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +25,19 @@ class LeastSquares(Optimum):
     @property
     def title(self) -> str:
         return "Least-squares fit"
+
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        return [("Sum of squares", f"{self.rss:.7g}"), *super().facts(sampling)]
+
+    def errors_made(self, covariance: Covariance) -> str | None:
+        if not trusts_the_model(covariance):
+            return None
+        bread = "inv(J'J)" if covariance.needs == "law" else "inverse of the observed information"
+        return f"{bread}, with sigma as given" if self.is_absolute else f"{bread}, times RSS/(n-k)"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"sigma=": [self.log_sigmas, self.is_absolute]}
 
     @property
     def offers(self) -> Collection[str]:

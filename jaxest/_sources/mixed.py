@@ -10,11 +10,12 @@ from jaxest._arrays import Array
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
 from jaxest._inputs.sampling import Sampling
+from jaxest._inputs.wording import listing
 from jaxest._solving.diagnosis import Labels
 from jaxest._solving.marginal import Marginal
 from jaxest._solving.problem import Columns, Problem
 from jaxest._solving.verdict import DIVERGED, NONFINITE
-from jaxest._sources.optimum import Optimum
+from jaxest._sources.optimum import Fact, Optimum
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +31,21 @@ class Mixed(Optimum):
     @property
     def title(self) -> str:
         return "Mixed model fit"
+
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        marginal, nodes = self.marginal, self.marginal.nodes
+        groups = [f"{own.name} ({own.count(marginal.copies):,} groups)" for own in marginal.groupings]
+        manner = "crossed and " if marginal.hierarchy.dense_size else "nested and " * (len(groups) > 1)
+        method = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
+        effects = "Random effects", f"{listing(groups)}, {manner}integrated by {method}"
+        return [effects, *super().facts(sampling)]
+
+    def require_comparable(self, other: Optimum) -> None:
+        super().require_comparable(other)
+        if isinstance(other, Mixed) and self.marginal.nodes != other.marginal.nodes:
+            raise ValueError(
+                "The fits differ in nodes=, so their ratio mixes two approximations. Use one number."
+            )
 
     @property
     def objective_name(self) -> str:

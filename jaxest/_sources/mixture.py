@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxest._arrays import Array, choose, cond, stopped, to_host, transformed
 from jaxest._inputs.parameters import Parameters
+from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.wording import listing, rows_phrase
 from jaxest._resampling.refits import Refits
 from jaxest._resampling.schemes import Scheme
@@ -17,7 +18,7 @@ from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Problem
 from jaxest._solving.starts import best_solution
 from jaxest._solving.verdict import CONVERGED, NONFINITE, Solution
-from jaxest._sources.optimum import Optimum
+from jaxest._sources.optimum import Fact, Optimum
 from jaxest._tracing.replicate import listening
 
 
@@ -30,6 +31,11 @@ class Mixture(Optimum):
     @property
     def title(self) -> str:
         return "Mixture fit"
+
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        rounds = np.isfinite(self.path).all(1).sum() - 1
+        states = "States", f"{self.states}; {rounds} rounds of EM, then Newton's method"
+        return [states, *super().facts(sampling)]
 
     @property
     def objective_name(self) -> str:

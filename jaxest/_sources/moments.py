@@ -15,6 +15,7 @@ from jaxest._inference.reference import wald_tail
 from jaxest._inference.wald import Outcome
 from jaxest._inference.weighting import Weigher, in_steps
 from jaxest._inputs.sampling import Sampling
+from jaxest._report import report
 from jaxest._resampling.refits import Refits, mapped, one_by_one
 from jaxest._resampling.runs import Replicator
 from jaxest._resampling.schemes import Scheme
@@ -23,7 +24,7 @@ from jaxest._solving.moments import MomentProblem, row_moments
 from jaxest._solving.newton import Limits
 from jaxest._solving.solve import solve
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution
-from jaxest._sources.optimum import Optimum, linearised_refit
+from jaxest._sources.optimum import Fact, Optimum, linearised_refit
 from jaxest._sources.origin import Origin
 from jaxest._tracing.replicate import listening
 
@@ -58,6 +59,19 @@ class Moments(Optimum):
     @property
     def title(self) -> str:
         return f"{_TITLES[self.plan.steps]} GMM" if self.surplus else "Method of moments"
+
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        moments = "Moments", f"{len(self.whitener)}, for {len(self.solution.x)} parameters"
+        if not self.surplus or self.plan.steps == 1:
+            return [moments]
+        statistic, df, p_value, _ = self.j_test
+        return [moments, ("J test", f"{statistic:.2f} on {df} df, p-value {report.p_value(p_value)}")]
+
+    def require_comparable(self, other: Optimum) -> None:
+        raise ValueError(
+            "These fits' objectives cannot be compared: each has its own weights for the moments. Pass the "
+            "restrictions as a function."
+        )
 
     @property
     def offers(self) -> Collection[str]:

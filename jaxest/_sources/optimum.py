@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxest._arrays import Array, cond, is_traced, namespace, norm, stopped, to_host, transformed
-from jaxest._inference.covariances import Meat, Sandwich
+from jaxest._inference.covariances import Covariance, Meat, Sandwich
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
 from jaxest._inference.linearisation import Linearisation
@@ -29,6 +29,9 @@ from jaxest._solving.verdict import CONVERGED, Solution, flat_root
 from jaxest._sources.origin import Linearised, Origin
 from jaxest._tracing.devices import replicated
 
+Fact = tuple[str, str]
+"""A line of a report: its heading and its text."""
+
 
 class Criteria(NamedTuple):
     loglik: Array
@@ -45,6 +48,9 @@ class Optimum:
     law: Law | None
     on_bound: Array
     """A mask over the flat parameters."""
+
+    added_term: ClassVar[str | None] = None
+    """The name of what the estimator adds to the log-likelihood, to shrink the estimate."""
 
     @classmethod
     def of(
@@ -77,9 +83,38 @@ class Optimum:
     def title(self) -> str:
         return "Maximum likelihood fit" if self.problem.is_likelihood else "M-estimate"
 
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        """Of the objective."""
+        if (figures := self.criteria(sampling)) is None:
+            return [("Total loss", f"{float(self.solution.value):.7g}")]
+        if sampling.weighting == "prob":
+            beside = "pseudo, with the weights scaled to a mean of 1"
+        else:
+            beside = f"AIC {figures.aic:.2f}, BIC {figures.bic:.2f}"
+        return [("Log-likelihood", f"{figures.loglik:.3f} ({beside})")]
+
+    @property
+    def cautions(self) -> list[str]:
+        return []
+
+    def errors_made(self, covariance: Covariance) -> str | None:
+        """Where the covariance's own description would mislead."""
+        if self.added_term is None or covariance.needs != "scale":
+            return None
+        return f"inverse of the observed information plus the curvature of the {self.added_term} (Laplace)"
+
     @property
     def status(self) -> Array:
         return self.solution.status
+
+    @property
+    def selects(self) -> bool:
+        """Whether an l1 penalty chose the parameters."""
+        return False
+
+    @property
+    def states(self) -> int:
+        return 1
 
     @property
     def at_kink(self) -> Array:
@@ -110,6 +145,19 @@ class Optimum:
         (problem, law), x = self.rowwise, self.solution.x
         of_rows = dataclasses.replace(self, problem=problem, law=law)
         return of_rows.evidence_at(x, np.zeros((len(x), 0)), sampling.rowwise)
+
+    def require_comparable(self, other: "Optimum") -> None:
+        """Raises unless the difference of the two objectives means something."""
+        if self.objective_name != other.objective_name:
+            raise ValueError(
+                "These fits' objectives cannot be compared: they are of different kinds. Pass the "
+                "restrictions as a function."
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """By title: what two fits of the same data must share, beyond their columns."""
+        return {}
 
     def require_ratios(self) -> None:
         """Raises if differences in the objective have no known distribution."""

@@ -11,8 +11,9 @@ from jaxest._inference.covariances import Cluster
 from jaxest._inference.hac import HAC
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.sampling import Sampling
+from jaxest._inputs.wording import listing
 from jaxest._solving.lasso import Penalty, selects
-from jaxest._sources.optimum import Optimum
+from jaxest._sources.optimum import Fact, Optimum
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +24,8 @@ class Penalized(Optimum):
     edf: Array
     multiple: Array
     """Of the strengths that were first given."""
+
+    added_term = "penalty"
 
     @property
     def penalty(self) -> Penalty:
@@ -35,6 +38,18 @@ class Penalized(Optimum):
     @property
     def title(self) -> str:
         return "Penalised fit"
+
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        given = {"l1": self.penalty.l1, "l2": self.penalty.l2}.items()
+        sizes = [f"{name} up to {own.max():.4g}" for name, own in given if own is not None and own.any()]
+        penalty = "Penalty", f"{listing(sizes) or 'none'}; {self.edf:.4g} effective degrees of freedom"
+        return [penalty, *super().facts(sampling)]
+
+    @property
+    def cautions(self) -> list[str]:
+        if self.selects:
+            return ["No errors are claimed after selection by l1. For its stability, use .bootstrap()."]
+        return ["The estimates are shrunk, and the intervals are centred on them."]
 
     @property
     def barred(self) -> Array:

@@ -13,7 +13,7 @@ from jaxest._inputs.sampling import Sampling
 from jaxest._solving.diagnosis import Labels
 from jaxest._solving.problem import Problem
 from jaxest._solving.verdict import CONVERGED, DIVERGED, NONFINITE
-from jaxest._sources.optimum import Optimum
+from jaxest._sources.optimum import Fact, Optimum
 
 
 @jax.tree_util.register_dataclass
@@ -29,9 +29,20 @@ class Posterior(Optimum):
     is_held: bool = dataclasses.field(metadata={"static": True})
     """Whether the prior counts parameters that have since been fixed."""
 
+    added_term = "log prior"
+
     @property
     def title(self) -> str:
         return "Posterior mode"
+
+    def facts(self, sampling: Sampling) -> list[Fact]:
+        facts = [("Log-likelihood", f"{self.log_likelihood:.3f}")]
+        if self.jeffreys:
+            kind = "expected" if self.jeffreys == "jeffreys" else "observed"
+            facts.append(("Prior", f"Jeffreys', from the {kind} information"))
+        elif self.has_evidence(sampling):
+            facts.append(("Log evidence", f"{self.log_evidence:.3f}, by Laplace's approximation"))
+        return facts
 
     @property
     def rowwise(self) -> tuple[Problem, Law | None]:
