@@ -90,3 +90,14 @@ def eigen_root(matrix: Array, floor: float = 0.0) -> Array:
     xp = namespace(matrix)
     values, vectors = xp.linalg.eigh(matrix)
     return vectors * xp.where(values > floor, values, 0.0) ** 0.5
+
+
+def cholesky_and_inverse(matrix: Array) -> tuple[Array, Array]:
+    """The lower triangle and its inverse, which are NaN unless the matrix is definite."""
+    if is_traced(matrix):
+        triangle, eye = jax.lax.linalg.cholesky(matrix, symmetrize_input=False), jnp.eye(len(matrix))
+        return triangle, jax.lax.linalg.triangular_solve(triangle, eye, left_side=True, lower=True)
+    try:
+        return (triangle := np.linalg.cholesky(matrix)), np.linalg.inv(triangle)
+    except np.linalg.LinAlgError:
+        return np.nan * matrix, np.nan * matrix

@@ -56,6 +56,12 @@ def test_the_ends_and_what_lies_beyond():
     assert_allclose(jx.special.t_cdf(-3, np.inf), stats.norm.cdf(-3), 1e-12)
 
 
+def test_a_tiny_shape_keeps_the_digits_of_its_upper_tail():
+    x = np.array([1e-30, 1e-3, 0.1, 0.9])
+    assert_allclose(jx.special.gammaincc(1e-6, x), stats.gamma.sf(x, 1e-6), 1e-8)
+    assert_allclose(jx.special.betaincc(1e-6, 3, x), stats.beta.sf(x, 1e-6, 3), 1e-8)
+
+
 rng = np.random.default_rng(0)
 TIMES, BINS, X = rng.gamma(2, 1, 200).clip(max=3), np.floor(5 * rng.beta(2, 3, 200)), rng.normal(size=1000)
 SIGNS = np.sign(2 * X + rng.standard_t(1, 1000))

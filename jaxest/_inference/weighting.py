@@ -8,7 +8,17 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxest._arrays import Array, choose, equilibrated, is_traced, namespace, norm, to_host, while_loop
+from jaxest._arrays import (
+    Array,
+    cholesky_and_inverse,
+    choose,
+    equilibrated,
+    is_traced,
+    namespace,
+    norm,
+    to_host,
+    while_loop,
+)
 from jaxest._inference.covariances import ClusterSandwich, Covariance, Sandwich
 from jaxest._inference.evidence import Evidence
 from jaxest._inference.hac import HAC
@@ -70,7 +80,7 @@ def inverse_root(matrix: Array) -> Array:
     definite = (
         xp.linalg.eigvalsh(lax.stop_gradient(correlation) if is_traced(matrix) else correlation)[0] > 1e-14
     )
-    root = xp.linalg.inv(xp.linalg.cholesky(xp.where(definite, correlation, eye))) / scale
+    root = cholesky_and_inverse(xp.where(definite, correlation, eye))[1] / scale
     return xp.where(definite, root, np.nan)
 
 

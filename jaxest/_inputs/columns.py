@@ -10,6 +10,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxest._arrays import Array, is_traced, namespace
+from jaxest._inputs.rounding import check_rounding
 from jaxest._inputs.wording import rows_phrase, suggestion
 
 _MOST_COPIED = 2**24
@@ -39,7 +40,7 @@ class Column:
         """The values as an array of their own type, with missing ones as NaN or None."""
         if self.traced:
             return self.source
-        native = self._native
+        check_rounding(native := self._native, self.title)
         if (
             isinstance(getattr(native, "dtype", None), np.dtype)
             and native.dtype != object

@@ -64,7 +64,7 @@ class Matrix:
     ) -> tuple["Matrix", Array]:
         import formulaic
 
-        rows, complete = _complete_rows(columns, names, coded)
+        rows, complete = _complete_rows(formula, columns, names, coded)
         if not complete.any():
             raise ValueError(f"No row has all of {listing(names)}, which the formula {formula!r} names.")
         for name, dtype in rows.dtypes.items():
@@ -165,7 +165,8 @@ class Matrix:
             complete = ~np.any([columns[name].missing for name in self.sources], 0)
             return self._in_place(values[complete], complete)
 
-        rows, complete = _complete_rows(columns, self.sources, [*filter(self.is_categorical, self.sources)])
+        coded = [*filter(self.is_categorical, self.sources)]
+        rows, complete = _complete_rows(self.formula, columns, self.sources, coded)
         for name in self.sources:
             if name in self.worded:
                 rows[name] = rows[name].astype(object)
@@ -224,10 +225,18 @@ def _length(columns: Mapping[Any, Column], names: Collection[str]) -> int:
 
 
 def _complete_rows(
-    columns: Mapping[Any, Column], names: Collection[str], coded: Collection[str]
+    formula: str, columns: Mapping[Any, Column], names: Collection[str], coded: Collection[str]
 ) -> tuple[Any, Array]:
-    """A frame of the rows that lack nothing, and which they are. Numbers that are not `coded` are floats."""
+    """A frame of the rows that lack nothing, and which they are.
+
+    Numbers are floats, unless they are `coded` or the formula converts them itself, perhaps to text.
+    """
     import pandas as pd
+
+    coded = [
+        *coded,
+        *(name for name in names if re.search(rf"\b{re.escape(name)}`?\.(astype|map|apply)\(", formula)),
+    ]
 
     held, complete = {}, np.ones(_length(columns, names), bool)
     for name in names:

@@ -111,9 +111,10 @@ def likelihood(result: Any, given: Given) -> tuple[list[Array], Returned | None]
 
 def log_density(distribution: Any, response: Array) -> Array:
     """NumPyro checks the support only when validation is on, and its versions differ in that default."""
-    from numpyro.distributions import MaskedDistribution, constraints
+    from numpyro.distributions import MaskedDistribution, OrderedLogistic, constraints
 
-    density = distribution.log_prob(response)
+    is_ordered = type(distribution) is OrderedLogistic
+    density = _log_ordered(distribution, response) if is_ordered else distribution.log_prob(response)
     support = distribution.support
     if support is None or constraints.is_dependent(support) or not np.size(response):  # as for a factor
         return density
@@ -124,6 +125,18 @@ def log_density(distribution: Any, response: Array) -> Array:
     if holds(distribution, MaskedDistribution):
         inside |= density == 0
     return jnp.where(inside, density, -jnp.inf)
+
+
+def _log_ordered(distribution: Any, response: Array) -> Array:
+    """NumPyro subtracts two probabilities, which leaves nothing of a row far below its category."""
+    gaps = distribution.cutpoints - distribution.predictor[..., None]
+    none = jnp.zeros_like(gaps[..., :1])
+    below = jnp.concatenate([jax.nn.log_sigmoid(gaps), none], -1)
+    above = jnp.concatenate([none, jax.nn.log_sigmoid(-gaps)], -1)
+    widths = jnp.diff(distribution.cutpoints) + none
+    between = jnp.concatenate([none, jnp.log(-jnp.expm1(-widths)), none], -1)
+    is_chosen = response[..., None] == jnp.arange(below.shape[-1])
+    return jnp.where(is_chosen, below + above + between, 0.0).sum(-1)
 
 
 def _support(distribution: Any) -> Support:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxest._arrays import Array
+from jaxest._arrays import Array, cholesky_and_inverse
 from jaxest._tracing.blocks import on_cpu
 
 _MOST_SWEPT = 24
@@ -24,8 +24,7 @@ def invert(matrices: Array) -> tuple[Array, Array]:
 
 
 def _by_cholesky(matrix: Array) -> tuple[Array, Array]:
-    root = jnp.linalg.cholesky(matrix)
-    inverse_root = jax.scipy.linalg.solve_triangular(root, jnp.eye(len(root)), lower=True)
+    root, inverse_root = cholesky_and_inverse(matrix)
     return inverse_root.T @ inverse_root, root.diagonal().min() ** 2 > _LEAST_PIVOT
 
 

@@ -133,9 +133,7 @@ def predict(
     mapped = state.mapped(
         Predictions(values, complete, sizes), Layout(value.structure, tuple(leaves)), scale, "Predictions"
     )
-    if model.outputs[0].program.may_have_kinks:  # a value on a step is not known exactly
-        barred = mapped.linear.barred | (mapped.linear.factor == 0).all(1)
-        mapped = dataclasses.replace(mapped, linear=dataclasses.replace(mapped.linear, barred=barred))
+    mapped = _with_level_values_barred(mapped, may_step=model.outputs[0].program.may_have_kinks)
     prediction = Prediction._of(
         mapped.checked(namespace(complete).concatenate([(~complete).repeat(n) for n in sizes]))
     )
@@ -148,6 +146,17 @@ def predict(
         table, np.arange(len(complete)) if positions is None else positions, [*read & table.raw.keys()]
     )
     return prediction
+
+
+def _with_level_values_barred(state: State, *, may_step: bool) -> State:
+    """A value on a step is not known exactly, nor is one that has been rounded onto the end of its scale."""
+    linear = state.linear
+    steepness, is_at_end = (
+        abs(linear.factor).sum(1),
+        (linear.flat == state.ranges.low) | (linear.flat == state.ranges.high),
+    )
+    barred = linear.barred | (may_step & (steepness == 0)) | (is_at_end & (steepness < 1e-12))
+    return dataclasses.replace(state, linear=dataclasses.replace(linear, barred=barred))
 
 
 def _with_constants_repeated(table: Table) -> Table:

@@ -4,11 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxest._arrays import Array, choose, equilibrated, is_traced, namespace, norm, transformed, while_loop
+from jaxest._arrays import (
+    Array,
+    cholesky_and_inverse,
+    choose,
+    equilibrated,
+    namespace,
+    norm,
+    transformed,
+    while_loop,
+)
 from jaxest._solving import passes
 from jaxest._solving.newton import Limits
 from jaxest._solving.problem import Evaluation, Problem
@@ -46,19 +53,6 @@ def _compiled_walk(problem: Problem, start: Array, limits: Limits) -> Solution:
     return _walk(with_fast_math(tapped_evaluator(problem, start, WorkingSet())), problem, start, limits)
 
 
-def _cholesky_and_inverse(matrix: Array) -> tuple[Array, Array]:
-    """NaN unless the matrix is definite."""
-    if is_traced(matrix):
-        triangle = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return triangle, lax.linalg.triangular_solve(
-            triangle, jnp.eye(len(matrix)), left_side=True, lower=True
-        )
-    try:
-        return (triangle := np.linalg.cholesky(matrix)), np.linalg.inv(triangle)
-    except np.linalg.LinAlgError:
-        return np.nan * matrix, np.nan * matrix
-
-
 def _walk(
     evaluate: Callable[[Array], Evaluation], problem: Problem, start: Array, limits: Limits
 ) -> Solution:
@@ -69,7 +63,7 @@ def _walk(
     def advance(last: _Walk) -> _Walk:
         x, found = last.trial, evaluate(last.trial)
         scaled, scale = equilibrated(found.hessian)
-        triangle, inverse = _cholesky_and_inverse(scaled)
+        triangle, inverse = cholesky_and_inverse(scaled)
         root = inverse.T / scale[:, None]
         slope, spread = found.gradient @ root, found.outer.diagonal() / scale**2
         error = 1.0 if problem.is_likelihood else spread.mean() ** 0.5

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxest._arrays import Array, is_traced
+from jaxest._inputs.rounding import check_rounding
 from jaxest._tracing.fingerprint import fingerprint, is_setting
 from jaxest._tracing.jaxprs import (
     CONTROL_FLOW,
@@ -167,6 +168,7 @@ def _settings(jaxpr: Any, is_taken_out: Callable[[JaxprEqn, Any], bool]) -> Arra
 
 def _snapshot(const: Any) -> Array:
     if isinstance(const, jax.Array) or is_traced(const):
+        check_rounding(const, f"an array of shape {const.shape} that the function refers to")
         return const.astype(np.float64) if is_narrow(const) else const
     return np.array(const, widened(const.dtype))
 

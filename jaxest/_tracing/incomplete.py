@@ -2,6 +2,7 @@
 
 JAX's are loops with at most one such derivative. Here each is the integral of its density over the tail that
 lies away from the mode, in a variable whose log density is concave, by a double exponential rule.
+A lower tail is one term plus that at the next shape, whose density falls fast however small the shape is.
 Capture does not look inside these calls, so it does not take their comparisons for kinks.
 """
 
@@ -22,16 +23,19 @@ Tails = tuple[Array, Array]
 """The logs of the lower tail and of the upper one."""
 
 
-def _log_integral(fall: Callable[[Array], Array], rate: Array) -> Array:
+def _integral(fall: Callable[[Array], Array], rate: Array) -> Array:
     """Of exp(-fall(s)) over s > 0, which is small beyond a few times 1 / rate."""
     width, axes = lax.stop_gradient(1 / rate), tuple(range(1, 1 + rate.ndim))
     nodes = np.exp(_GRID - np.exp(-_GRID))
     heights = jnp.exp(-fall(np.expand_dims(nodes, axes) * width))
-    return jnp.log(width * jnp.tensordot(_STEP * nodes * (1 + np.exp(-_GRID)), heights, 1))
+    return width * jnp.tensordot(_STEP * nodes * (1 + np.exp(-_GRID)), heights, 1)
 
 
 def _tails(log_tail: Array, is_upper: Array, is_empty: Array) -> Tails:
-    rest = jnp.where(is_empty, 0.0, jnp.log1p(-jnp.exp(log_tail)))
+    is_most = log_tail > -0.5
+    most, least = jnp.where(is_most, log_tail, -1.0), jnp.where(is_most, -1.0, log_tail)
+    rest = jnp.where(is_most, jnp.log(-jnp.expm1(most)), jnp.log1p(-jnp.exp(least)))
+    rest = jnp.where(is_empty, 0.0, rest)
     log_tail = jnp.where(is_empty, -jnp.inf, log_tail)
     return jnp.where(is_upper, rest, log_tail), jnp.where(is_upper, log_tail, rest)
 
@@ -46,13 +50,15 @@ def gamma_tails(a: Array, x: Array) -> Tails:
     a, x = _floats(a, x)
     is_upper, is_empty = (x > a + 1) | (a == 0), (x == 0) | (x == jnp.inf) | (a == 0)
     a, x = jnp.where(is_empty, 1.0, a), jnp.where(is_empty, 1.0 + 2 * is_upper, x)
+    shape = jnp.where(is_upper, a, a + 1)
 
     def fall(s: Array) -> Array:
         move = jnp.where(is_upper, jnp.minimum(s, 9), -s)
-        return x * jnp.expm1(move) - a * move
+        return x * jnp.expm1(move) - shape * move
 
-    rate = jnp.where(is_upper | (a > 1), jnp.sqrt((x - a) ** 2 + x), a)
-    log_tail = a * jnp.log(x) - x - lax.lgamma(a) + _log_integral(fall, rate)
+    integral = _integral(fall, jnp.sqrt((x - shape) ** 2 + x))
+    share = jnp.where(is_upper, jnp.log(integral), jnp.log1p(x * integral))
+    log_tail = a * jnp.log(x) - x - lax.lgamma(shape) + share
     return _tails(log_tail + 0 * jnp.log(a), is_upper, is_empty)
 
 
@@ -76,10 +82,10 @@ def beta_tails(a: Array, b: Array, x: Array) -> Tails:
     def fall(s: Array) -> Array:
         is_near = (x > 0.5) & (s < 30)  # of two equal forms, the one that does not cancel
         share, move = jnp.where(is_near, rest, x), jnp.where(is_near, s, -s)
-        return (a + b) * jnp.log1p(share * jnp.expm1(move)) - jnp.where(is_near, b, a) * move
+        return (a + b + 1) * jnp.log1p(share * jnp.expm1(move)) - jnp.where(is_near, b, a + 1) * move
 
-    rate = jnp.where(a > 1, jnp.sqrt((a * rest - b * x) ** 2 + (a + b) * x * rest), a)
-    lower, upper = _tails(logs + _log_integral(fall, rate), is_upper, is_empty)
+    integral = _integral(fall, jnp.sqrt(((a + 1) * rest - b * x) ** 2 + (a + b + 1) * x * rest))
+    lower, upper = _tails(logs - jnp.log(a) + jnp.log1p((a + b) * x * integral), is_upper, is_empty)
     return lower - pole, upper
 
 
@@ -98,7 +104,7 @@ def student_tails(t: Array, df: Array) -> Tails:
 
     rate = jnp.where(df > 1, jnp.sqrt((df * slope) ** 2 + df * (1 - slope**2)), df)
     log_density = -df / 2 * jnp.log1p(z * z) - log_beta(df / 2, jnp.full_like(df, 0.5))
-    return _tails(log_density + _log_integral(fall, rate), is_upper, is_empty)
+    return _tails(log_density + jnp.log(_integral(fall, rate)), is_upper, is_empty)
 
 
 LOGS: dict[str, Callable[..., Array]] = {

@@ -37,7 +37,7 @@ def repair(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
 
     NaN is harmless in the unused branch of a `where`, so only a read that counts spoils the result.
     """
-    inputs = [_widen(value) for value in inputs]
+    inputs = [widen(value) for value in inputs]
     name = eqn.primitive.name
     if name in CUSTOM_DERIVATIVES and _has_narrow_values(eqn):
         return evaluate(body_of(eqn), inputs, repair)
@@ -118,7 +118,7 @@ def _used_as_numbers(closed: ClosedJaxpr) -> set[Var]:
     return numbers
 
 
-def _widen(value: Array) -> Array:
+def widen(value: Array) -> Array:
     if not is_narrow(value):
         return value
     return value.astype(np.float64) if isinstance(value, jnp.ndarray) else np.asarray(value, np.float64)

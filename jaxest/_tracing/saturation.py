@@ -15,8 +15,19 @@ from jax.scipy.special import log_ndtr, ndtr
 
 from jaxest._arrays import EPS, Array, is_traced
 from jaxest._tracing import incomplete
-from jaxest._tracing.jaxprs import CALLS, Rule, aval, body_of, evaluate, is_jaxs_own, is_sealed
+from jaxest._tracing.jaxprs import (
+    CALLS,
+    CONTROL_FLOW,
+    Rule,
+    aval,
+    body_of,
+    descend,
+    evaluate,
+    is_jaxs_own,
+    is_sealed,
+)
 from jaxest._tracing.log_beta import is_betaln
+from jaxest._tracing.repairs import widen
 
 CLIPS = (float(np.finfo(np.float64).tiny), 1 - EPS)
 """Within which NumPyro holds a probability."""
@@ -45,6 +56,8 @@ class Unsaturated:
         name = eqn.primitive.name
         if name in CALLS and not is_sealed(eqn) and not is_betaln(eqn):
             return evaluate(body_of(eqn), inputs, self)
+        if name in CONTROL_FLOW:
+            return descend(eqn, [widen(value) for value in inputs], self)
         if len(eqn.outvars) != 1 or aval(eqn.outvars[0]).dtype != np.float64:
             return self._rule(eqn, inputs)
         name = _name_of(eqn) if name == "custom_jvp_call" else name

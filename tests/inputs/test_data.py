@@ -292,3 +292,10 @@ def test_a_design_names_the_source_of_a_gap_and_forgets_a_level_that_was_dropped
     pd.testing.assert_frame_equal(fit(frame, missing="drop").summary(), fit(frame.dropna()).summary())
     with pytest.raises(ValueError, match="column 'dose', row 2"):
         fit(frame.assign(y=1.0, dose=frame.dose.replace(3, np.nan)))
+
+
+def test_a_formula_that_converts_integers_to_text_sees_integers():
+    data = jx.design(
+        {"g": np.array([1, 2, 1])}, x='0 + I(1 * (g.astype(str) == "1")) + I(g.map(str).str.len())'
+    )
+    assert_allclose(data["x"], [[1, 1], [0, 1], [1, 1]])

@@ -199,3 +199,24 @@ def test_repairs_reach_inside_a_checkpoint():
 
     with pytest.raises(ValueError, match="'i'"):
         jx.mle(loglik, np.zeros(2), {"y": [1.0, 2, 3], "i": [0, 1, 2]})
+
+
+def test_values_that_jax_has_rounded_away_are_refused():
+    def spread(y):
+        return jx.mle(
+            lambda sd, i: -jnp.log(sd) - (y[i] - y.mean()) ** 2 / 2 / sd**2, jx.positive(1.0), np.arange(4)
+        )
+
+    with pytest.raises(ValueError, match=r"shape \(4,\).* in 32 bits, rounded to steps of 8"):
+        spread(jnp.array([1.0, 2, 3, 6]) + 1e8)
+    with pytest.raises(ValueError, match="column 'y' in 32 bits"):
+        jx.m_estimate(lambda m, row: (row["y"] - m) ** 2, 0.0, {"y": jnp.array([1.0, 2, 3, 6]) + 1e8})
+    assert_allclose(spread(jnp.array([1.0, 2, 3, 6]) + 4e6).params, 1.870829, 1e-6)
+
+
+def test_a_callback_is_never_rounded():
+    def cube(x):
+        return jax.pure_callback(lambda x: x**3, x, x, vmap_method="broadcast_all")
+
+    y = 1e3 + np.random.default_rng(0).normal(size=200_000)
+    assert_allclose(jx.m_estimate(lambda m, y: (cube(y) - m) ** 2, 0.0, y).params, (y**3).mean(), 1e-12)

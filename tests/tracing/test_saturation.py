@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+import statsmodels.api as sm
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 from scipy import optimize
@@ -56,3 +57,65 @@ def test_a_far_row_counts_in_full(share, density):
 def test_no_events_in_no_time_add_nothing(loglik):
     fit = jx.mle(loglik, jx.positive(1.0), {"time": [0, 1, 2], "y": [0, 1, 5]})
     assert_allclose([fit.params, fit.se], [2, 6**0.5 / 3])
+
+
+def test_a_far_row_counts_inside_a_loop():
+    def loglik(b, data):
+        def step(_, row):
+            return None, DENSITIES["sum"](row[1], jax.nn.sigmoid(b[0] + b[1] * row[0]))
+
+        return jax.lax.scan(step, None, (data["x"], data["y"]))[1]
+
+    fit = jx.mle(loglik, np.zeros(2), {"x": X, "y": Y}, per_row=False)
+    peer = sm.Logit(Y, sm.add_constant(X)).fit(disp=0)
+    assert_allclose([fit.flat, fit.se], [peer.params, peer.bse], 1e-6)
+
+
+def test_a_row_far_below_its_ordered_category_counts_in_full():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.normal(size=3000), -90)
+    y = np.append(np.digitize(x[:-1] + rng.logistic(size=3000), [-1, 1]), 2)
+
+    def loss(p):
+        low, high = np.array([-np.inf, *p[1:]])[y] - p[0] * x, np.array([*p[1:], np.inf])[y] - p[0] * x
+        return -np.log(exact.expit(-low) - exact.expit(-high)).sum()
+
+    peer = optimize.minimize(loss, [0.5, -1, 1], method="Nelder-Mead", tol=1e-11)
+    init = {"b": 0.0, "cuts": jx.ordered([-1.0, 1.0])}
+    fit = jx.mle(
+        lambda p, row: dist.OrderedLogistic(p["b"] * row["x"], p["cuts"]),
+        init,
+        {"x": x, "y": y},
+        response="y",
+    )
+    assert_allclose([*fit.flat, -fit.loglik], [*peer.x, peer.fun], 1e-6)
+
+
+def test_the_information_of_a_probit_row_in_the_far_tail():
+    for z in (-10.0, -20.0, -40.0):
+        hazard = np.exp(-z * z / 2 - np.log(2 * np.pi) / 2 - exact.log_ndtr(z))
+        assert_allclose(
+            jx.fisher(lambda b, x: special.log_ndtr(b * x), z, [1.0]), [[hazard * (hazard + z)]], 1e-5
+        )
+
+
+def test_a_hand_written_softplus_fits_from_its_corner():
+    def loglik(b, row):
+        z = b[0] + b[1] * row["x"]
+        return row["y"] * z - jnp.maximum(z, 0) - jnp.log1p(jnp.exp(-abs(z)))
+
+    fit = jx.mle(loglik, np.zeros(2), {"x": X[:8], "y": Y[:8]})
+    assert_allclose([fit.flat[1], fit.se[1]], [0.594084, 0.432242], 2e-6)
+    balanced = jx.mle(lambda a, y: loglik((a, 0), {"x": 0, "y": y}), 0.0, [0, 1, 1, 0])
+    assert_allclose([balanced.params, balanced.se], [0, 1], atol=1e-7)
+
+
+def test_a_prediction_that_rounds_to_one_has_no_interval_and_spoils_no_other():
+    def share(b, row):
+        return jax.nn.sigmoid(b[0] + b[1] * row["x"])
+
+    fit = jx.mle(
+        lambda b, row: DENSITIES["sum"](row["y"], share(b, row)), np.zeros(2), {"x": X[:8], "y": Y[:8]}
+    )
+    limits = fit.predict(share, {"x": [0.0, 200.0]}, "logit").conf_int()
+    assert_allclose(limits, [exact.expit(fit.conf_int()[0]), [np.nan, np.nan]])
