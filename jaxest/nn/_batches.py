@@ -11,7 +11,7 @@ import numpy as np
 from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._inputs.wording import check_count
 from jaxest.nn._examples import Examples
-from jaxest.nn._network import Batch, Model, keys_for
+from jaxest.nn._network import Batch, Model, keys_for, lengths_of
 
 
 def batches_of(inputs: PyTree, targets: Any, mask: Any, batch_size: int | None) -> Iterator[Batch]:
@@ -25,7 +25,7 @@ def batches_of(inputs: PyTree, targets: Any, mask: Any, batch_size: int | None) 
         if batch_size is None:
             yield batch
             continue
-        sizes = {len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)}
+        sizes = lengths_of(batch)
         if len(sizes) > 1:
             raise ValueError(
                 f"batch_size= cuts every array along its first axis, but their lengths are {sorted(sizes)}. "

@@ -31,9 +31,9 @@ class Batch(NamedTuple):
         """With arrays in place of frames, and of lists of numbers."""
         inputs = dict(inputs) if isinstance(inputs, UserDict) else inputs
         inputs = jax.tree.map(_as_array, inputs, is_leaf=_is_list_of_numbers)
-        if not any(np.ndim(leaf) for leaf in jax.tree.leaves(inputs)):
+        if not (lengths := lengths_of(inputs)):
             raise TypeError("The inputs hold no array. Pass a batch, with the examples on the first axis.")
-        if any(np.shape(leaf)[:1] == (0,) for leaf in jax.tree.leaves(inputs)):
+        if 0 in lengths:
             raise ValueError("A batch has no examples. Leave it out.")
         return cls(inputs, *(None if given is None else _as_array(given) for given in (targets, mask)))
 
@@ -77,7 +77,7 @@ class Network:
     captured: Captured
     batch: Batch
     keys: Array
-    """One for each example, for a likelihood whose information is estimated by draws."""
+    """At least one for each example, for a likelihood whose information is estimated by draws."""
     parameters: Parameters = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
     is_estimated: bool = dataclasses.field(metadata={"static": True})
@@ -103,7 +103,7 @@ class Network:
 
     def arguments(self, leaves: Sequence[Array]) -> list[Array]:
         own = [leaf.astype(dtype) for leaf, dtype in zip(leaves, self.parameters.dtypes, strict=True)]
-        return [*self.captured.closure, *own, *jax.tree.leaves((self.batch, self.keys))]
+        return [*self.captured.closure, *own, *jax.tree.leaves(self.batch), self.keys[0]]
 
     def __call__(self, leaves: Sequence[Array]) -> Heads:
         return self.structure.unflatten(evaluate(self.captured.program.closed, self.arguments(leaves)))
@@ -153,17 +153,17 @@ class Model:
         parameters, leaves = Parameters.of(params)
         keys, laws = keys_for(batch, key), []
 
-        def heads(leaves: list[Array], batch: Batch, keys: Array) -> Heads:
+        def heads(leaves: list[Array], batch: Batch, key: Array) -> Heads:
             outputs = self.outputs(parameters.build(leaves, params), batch.inputs)
             outputs = jax.tree.map(functools.partial(_in_precision, parameters.precision), outputs)
-            if len(keys) == 1:  # the network may have squeezed the one example's axis away
+            if _may_be_squeezed(outputs, batch):
                 outputs = jax.tree.map(lambda leaf: leaf if leaf.shape[:1] == (1,) else leaf[None], outputs)
             laws.append(law := law_of(self.likelihood, outputs))
-            heads = _heads(law, batch, keys[0], outputs, parameters.precision)
+            heads = _heads(law, batch, key, outputs, parameters.precision)
             whitened = heads.whitened if self.whiten is None else self.whiten(heads)
             return heads._replace(whitened=whitened.reshape(law.shape[0], -1))
 
-        closed, shapes = jax.make_jaxpr(heads, return_shape=True)(leaves, batch, keys)
+        closed, shapes = jax.make_jaxpr(heads, return_shape=True)(leaves, batch, keys[0])
         is_estimated = self.whiten is None and isinstance(laws[0], Distribution) and laws[0].is_estimated
         captured = capture_as_it_is(closed, with_literals=True)
         return Network(
@@ -178,7 +178,21 @@ class Model:
 
 
 def keys_for(batch: Batch, key: Array) -> Array:
-    return jax.random.split(key, min(len(leaf) for leaf in jax.tree.leaves(batch.inputs) if np.ndim(leaf)))
+    return jax.random.split(key, max(lengths_of(batch.inputs)))
+
+
+def lengths_of(tree: PyTree) -> set[int]:
+    """Of the arrays' first axes."""
+    return {len(leaf) for leaf in jax.tree.leaves(tree) if np.ndim(leaf)}
+
+
+def _may_be_squeezed(outputs: PyTree, batch: Batch) -> bool:
+    """Whether there is one example, whose axis the network may have dropped.
+
+    An input of length 1 is shared by several examples if the outputs are as long as another input.
+    """
+    lengths = lengths_of(batch.inputs)
+    return 1 in lengths and lengths_of(outputs) & lengths <= {1}
 
 
 def _in_precision(precision: Any, output: Array) -> Array:

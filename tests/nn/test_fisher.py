@@ -23,6 +23,11 @@ def linear(w, x):
     return x @ w
 
 
+def scaled_linear(w, inputs):
+    x, gains = inputs
+    return (x * gains) @ w
+
+
 def of_mlp(structure, x=X, **options):
     return jx.nn.fisher(mlp, PARAMS, x, **{"likelihood": "categorical", "structure": structure} | options)
 
@@ -218,6 +223,20 @@ def test_squeezed_outputs_and_shared_inputs_are_taken_one_example_at_a_time():
     found = jx.nn.fisher(apply, np.ones((3, 2)), inputs, likelihood="gaussian", batch_size=11)
     assert found._batches[0].single is not None
     assert_allclose(found.diagonal(), 4 * (X**2).mean(0)[:, None] * [1, 1])
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_a_shared_input_of_length_one_is_not_the_batch(structure):
+    inputs = (X, np.full((1, 3), 2.0))
+    found = jx.nn.fisher(scaled_linear, np.ones(3), inputs, likelihood="gaussian", structure=structure)
+    assert found.examples == 12
+    assert_allclose(found.diagonal(), 4 * (X**2).mean(0))
+
+
+def test_each_example_has_its_own_draws_beside_a_short_shared_input():
+    x, options = 1 + normal(0, 400, 2), {"likelihood": lambda z: dist.StudentT(5.0, z, 2.0)}
+    found = jx.nn.fisher(scaled_linear, np.ones(2), (x, np.ones(2)), structure="diagonal", **options)
+    assert_allclose(found.diagonal(), 6 / 8 / 4 * (x**2).mean(0), rtol=0.03)
 
 
 def test_a_network_for_one_size_of_batch():
