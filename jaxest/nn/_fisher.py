@@ -216,19 +216,16 @@ def _layer_sums(network: Network, leaves: Sequence[Array], *, passes: int | None
     backward, shape = summing(network, leaves), network.shapes.whitened
     key = jax.random.fold_in(network.keys[0], 1)
 
-    def sums(j: Array, is_random: bool) -> list[BlockSums]:
+    def outputs(j: Array) -> list[dict[bool, Array]]:
         # Where examples affect each other, their own signs cancel the cross terms.
         cotangent = signs(jax.random.fold_in(key, j), shape)
-        return backward(cotangent if is_random else cotangent * (jnp.arange(shape.shape[1]) == j))[0]
+        sums, _ = backward(cotangent if passes else cotangent * (jnp.arange(shape.shape[1]) == j))
+        return [{flip: one.outputs / (passes or 1) for flip, one in own.items()} for own in sums]
 
-    def outputs(j: Array) -> list[dict[bool, Array]]:
-        return [
-            {flip: one.outputs / (passes or 1) for flip, one in own.items()} for own in sums(j, bool(passes))
-        ]
-
-    first = sums(jnp.array(0), True)
     if passes == 1:
-        return first
+        return backward(signs(jax.random.fold_in(key, 0), shape))[0]
+    # This pass finds the positions that count. Signs could cancel there, as for two equally likely classes.
+    first, _ = backward(jax.random.normal(key, shape.shape, shape.dtype))
     totals = summed(outputs, jnp.arange(passes or shape.shape[1]))
     return [
         {flip: one._replace(outputs=total[flip]) for flip, one in own.items()}

@@ -92,6 +92,12 @@ def test_batches_and_masks_change_nothing(structure):
     assert_allclose(padded.to_dense(), whole, atol=1e-12)
 
 
+def test_a_mask_keeps_the_examples_whose_classes_are_equally_likely():
+    options = {"likelihood": "categorical", "structure": "kfac", "mask": np.ones(12)}
+    (factors,) = jx.nn.fisher(linear, np.zeros((3, 2)), X, **options).factors.values()
+    assert_allclose(factors.inputs, X.T @ X / 12)
+
+
 def test_the_empirical_information_is_the_mean_square_of_the_scores():
     theta, unravel = ravel_pytree(PARAMS)
     scores = jax.jacrev(lambda t: jax.nn.log_softmax(mlp(unravel(t), X))[np.arange(12), LABELS])(theta)
