@@ -63,7 +63,9 @@ class Layers(Result):
     def _report(self) -> Report:
         layout, fallbacks = self._layout, self.fallbacks
         notes = [f"Diagonal only: `{name}`, which {reason}." for name, reason in fallbacks.items()]
-        too_wide = [any(block.is_full) and max(block.shape[1:]) > LARGEST_FACTOR for block in layout.blocks]
+        too_wide = [
+            any(block.is_full) and max(block.weights.shape[1:]) > LARGEST_FACTOR for block in layout.blocks
+        ]
         if any(too_wide):
             notes.append(
                 f"A side of over {LARGEST_FACTOR:,} has a diagonal factor: {quoted(layout.names, too_wide)}."

@@ -237,6 +237,12 @@ def test_a_side_that_is_too_long_has_a_diagonal_factor():
     assert "A side of over 4,096 has a diagonal factor: `params`." in str(layers)
 
 
+def test_a_bias_does_not_make_a_side_too_long():
+    layers = jx.nn.layers(nets.mlp, [(np.ones((4096, 2)), np.ones(2))], np.ones((1, 4096)))
+    assert "Kronecker 4097 by 2" in str(layers)
+    assert "diagonal factor" not in str(layers)
+
+
 class Normed(linen.Module):
     @linen.compact
     def __call__(self, x, is_training):
