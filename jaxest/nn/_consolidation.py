@@ -6,7 +6,7 @@ from jax.tree_util import Partial
 
 from jaxest._arrays import Array, PyTree
 from jaxest.nn._operators import Fisher, check_fisher
-from jaxest.nn._parameters import inner, plus
+from jaxest.nn._trees import inner, plus
 
 
 def consolidation(fisher: Fisher, anchor: PyTree) -> Callable[[PyTree], Array]:

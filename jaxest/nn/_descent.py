@@ -20,11 +20,11 @@ from jaxest._resampling.seeds import key_from
 from jaxest.nn._compiling import compiled
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Batch, Heads, Model, Network
-from jaxest.nn._parameters import all_finite, direction, inner, plus, reciprocal
 from jaxest.nn._quadratic import Plane, Record, adapted, backed_off, gram_of
 from jaxest.nn._sharding import with_automatic_axes
 from jaxest.nn._skipping import unless_finite
 from jaxest.nn._surplus import Surplus, compared, reconciled
+from jaxest.nn._trees import all_finite, direction, inner, plus, reciprocal
 
 
 class DescentState(NamedTuple):

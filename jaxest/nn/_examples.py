@@ -13,10 +13,11 @@ from jaxest._arrays import Array, PyTree, cond
 from jaxest.nn._blocks import Block, Layout
 from jaxest.nn._compiling import compiled
 from jaxest.nn._discovery import Site
-from jaxest.nn._factors import einsum, times, with_bias
+from jaxest.nn._factors import with_bias
 from jaxest.nn._network import Batch, Model, Network
-from jaxest.nn._parameters import plus
 from jaxest.nn._probes import probed
+from jaxest.nn._stacks import einsum, times
+from jaxest.nn._trees import summed
 
 _CHUNK_NUMBERS = 2**23
 
@@ -222,13 +223,3 @@ def _quadratic_forms(
     size = examples.chunk(layout, bases, directions)
     numbers = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1)
     return lax.map(of_example, numbers, batch_size=size)[:count]
-
-
-def summed(fn: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:
-    """The sum of `fn` over the first axis, one item at a time."""
-    first = jax.tree.map(lambda leaf: leaf[0], items)
-    if len(jax.tree.leaves(items)[0]) == 1:
-        return fn(first)
-    fn = jax.jit(fn)  # so that it is traced once
-    zeros = jax.tree.map(jnp.zeros_like, fn.eval_shape(first))
-    return lax.scan(lambda total, item: (plus(total, fn(item)), None), zeros, items)[0]

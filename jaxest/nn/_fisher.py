@@ -13,12 +13,12 @@ from jaxest._resampling.seeds import key_from
 from jaxest.nn._batches import batches_of, networks
 from jaxest.nn._blocks import Layout
 from jaxest.nn._compiling import compiled
-from jaxest.nn._examples import Examples, diagonals_in, summed
+from jaxest.nn._examples import Examples, diagonals_in
 from jaxest.nn._factors import BlockSums, factors_of, from_squares, signs, summing
 from jaxest.nn._likelihoods import DRAWS, Likelihood
 from jaxest.nn._network import Model, Network
 from jaxest.nn._operators import BlockFisher, Eigen, Fisher, FullFisher, eigen_of
-from jaxest.nn._parameters import all_finite, plus
+from jaxest.nn._trees import all_finite, plus, summed
 
 STRUCTURES = ("full", "diagonal", "kfac", "ekfac")
 _MOST_EXACT_PASSES = 256

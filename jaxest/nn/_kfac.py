@@ -13,21 +13,11 @@ from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_count
 from jaxest.nn._blocks import Block
 from jaxest.nn._descent import Point, optimiser
-from jaxest.nn._factors import (
-    Factors,
-    diagonal,
-    each_matrix,
-    factors_of,
-    from_squares,
-    scaled,
-    signs,
-    summing,
-    times,
-    trace,
-)
+from jaxest.nn._factors import Factors, factors_of, from_squares, signs, summing
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Network
 from jaxest.nn._quadratic import typical_of
+from jaxest.nn._stacks import diagonal, each_matrix, scaled, times, trace
 
 _WARM_UP = 10
 """The first steps, at each of which the factors and their inverses are refreshed."""

@@ -14,8 +14,8 @@ from jaxest.nn._descent import Point, optimiser
 from jaxest.nn._factors import signs
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Network
-from jaxest.nn._parameters import plus
 from jaxest.nn._quadratic import typical_of
+from jaxest.nn._trees import plus
 
 
 def natural_gradient(

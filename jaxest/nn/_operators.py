@@ -16,11 +16,12 @@ from jaxest._report.report import Report
 from jaxest._results.result import Result
 from jaxest.nn._blocks import Layout, as_one_block
 from jaxest.nn._compiling import compiled
-from jaxest.nn._examples import Examples, diagonals_in, summed
-from jaxest.nn._factors import Factors, diagonal, each_matrix, einsum, times
+from jaxest.nn._examples import Examples, diagonals_in
+from jaxest.nn._factors import Factors
 from jaxest.nn._network import Network
-from jaxest.nn._parameters import inner, plus
+from jaxest.nn._stacks import diagonal, each_matrix, einsum, times
 from jaxest.nn._table import Layers
+from jaxest.nn._trees import inner, plus, summed
 
 LARGEST_DENSE = 10_000
 _LARGEST_DIRECT_SOLVE = 1000

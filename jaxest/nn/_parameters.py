@@ -91,26 +91,3 @@ def _trained(tree: PyTree) -> list[int]:
         for leaf in jax.tree.leaves(node)
     ]
     return [i for i, is_trained in enumerate(marks) if is_trained]
-
-
-def reciprocal(value: Array) -> Array:
-    """Zero at zero."""
-    return jnp.where(value == 0, 0, 1 / value)
-
-
-def direction(vector: Array) -> tuple[Array, Array]:
-    """The unit vector, and the length."""
-    length = jnp.linalg.norm(vector)
-    return vector * reciprocal(length), length
-
-
-def inner(left: PyTree, right: PyTree) -> Array:
-    return sum(jnp.sum(a * b) for a, b in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True))
-
-
-def plus(tree: PyTree, other: PyTree, times: Any = 1) -> PyTree:
-    return jax.tree.map(lambda a, b: a + times * b, tree, other)
-
-
-def all_finite(tree: PyTree) -> Array:
-    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._arrays import Array, PyTree
-from jaxest.nn._factors import each_matrix, einsum
 from jaxest.nn._likelihoods import Likelihood, law_of
 from jaxest.nn._network import Heads, Network
+from jaxest.nn._stacks import each_matrix, einsum
 
 _MOST_OUTPUTS = 2048
 _POINTS = 1024

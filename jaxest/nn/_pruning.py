@@ -7,7 +7,8 @@ import numpy as np
 from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_choice, check_size
 from jaxest.nn._operators import Fisher, check_fisher
-from jaxest.nn._parameters import Parameters, plus
+from jaxest.nn._parameters import Parameters
+from jaxest.nn._trees import plus
 
 _DAMPING = 0.1
 """By default, as a share of the mean eigenvalue."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxest._arrays import Array, PyTree
-from jaxest.nn._parameters import inner, reciprocal
+from jaxest.nn._trees import inner, reciprocal
 
 _MEMORY = 0.9
 _MOST_GAIN = 10

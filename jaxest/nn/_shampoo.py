@@ -10,9 +10,9 @@ from jax import lax
 from jaxest._arrays import Array, PyTree, is_traced
 from jaxest._inputs.wording import check_count, check_size
 from jaxest.nn._blocks import LARGEST_FACTOR
-from jaxest.nn._factors import einsum
-from jaxest.nn._parameters import all_finite, reciprocal
 from jaxest.nn._skipping import unless_finite
+from jaxest.nn._stacks import einsum
+from jaxest.nn._trees import all_finite, reciprocal
 
 _MOMENTUM, _KEPT = 0.9, 0.99
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxest._arrays import Array
-from jaxest.nn._parameters import direction, inner, reciprocal
+from jaxest.nn._trees import direction, inner, reciprocal
 
 _MEMORY = 0.9
 
