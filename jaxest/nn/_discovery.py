@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jaxest._tracing.jaxprs import CALLS, aval, needed_for, run, variables
 from jaxest._tracing.linearity import linear_ends
 from jaxest.nn._uses import Use, entrywise_use, matrix_use
-from jaxest.nn._windows import Joined, Window, rearranged
+from jaxest.nn._windows import Axis, Joined, Window, rearranged
 
 _OPENED = CALLS | {"scan", "cond"}
 _BIASES = frozenset({"add", "add_any", "sub", "select_n", "concatenate"})
@@ -40,10 +41,16 @@ class View:
     gain: float = 1.0
     path: tuple[Step, ...] = ()
 
+    @property
+    def layers(self) -> Axis:
+        """The length and the stride of each scan around it whose steps have their own weights."""
+        return tuple(
+            (step.eqn.params["length"], step.stride) for step in self.path if step.stride is not None
+        )
+
     def stacked(self, matrices: Window) -> Window:
         """With the steps of the scans around it as the first part of the first axis."""
-        layers = [(step.eqn.params["length"], step.stride) for step in self.path if step.stride is not None]
-        return matrices.with_axes([(*layers, *matrices.axes[0]), *matrices.axes[1:]])
+        return matrices.with_axes([(*self.layers, *matrices.axes[0]), *matrices.axes[1:]])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -168,6 +175,7 @@ class _Level:
 
     def _open(self, eqn: JaxprEqn) -> None:
         name, is_by_row = eqn.primitive.name, eqn.outvars[0] in self.by_row
+        is_read = [var in self.readers or name == "scan" for var in eqn.outvars]
         for branch, (body, operands) in enumerate(bodies(eqn)):
             views, by_row = {}, set()
             carried = body.invars[scan_layout(eqn)[0]] if name == "scan" else []
@@ -185,14 +193,10 @@ class _Level:
                     self.findings.give_up(window, "is carried by a scan")
                 else:
                     views[var] = View(window, view.gain, (*view.path, Step(eqn, branch, stride)))
-            wanted = [
-                inner
-                for inner, var in zip(body.outvars, eqn.outvars)
-                if var in self.readers or name == "scan"
-            ]
-            results = _Level(body, wanted, views, by_row, self.findings).search()
-            read = [var for var in eqn.outvars if var in self.readers or name == "scan"]
-            for var, view in zip(read, results):
+            results = _Level(
+                body, list(compress(body.outvars, is_read)), views, by_row, self.findings
+            ).search()
+            for var, view in zip(compress(eqn.outvars, is_read), results):
                 if view and name in ("scan", "cond"):
                     self.findings.give_up(view.window, f"passes through {name}")
                 elif view:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxest._arrays import Array, PyTree, cond
 from jaxest.nn._blocks import Block, Layout
@@ -17,7 +16,7 @@ from jaxest.nn._factors import with_bias
 from jaxest.nn._network import Batch, Model, Network
 from jaxest.nn._probes import probed
 from jaxest.nn._stacks import einsum, times
-from jaxest.nn._trees import summed
+from jaxest.nn._trees import stacked, summed
 
 _CHUNK_NUMBERS = 2**23
 
@@ -220,6 +219,4 @@ def _quadratic_forms(
     def of_example(i: Array) -> Array:
         return sum(map(form, jax.vmap(gradients(i))(jnp.eye(directions, dtype=shape.dtype)), weights))
 
-    size = examples.chunk(layout, bases, directions)
-    numbers = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1)
-    return lax.map(of_example, numbers, batch_size=size)[:count]
+    return stacked(of_example, count, examples.chunk(layout, bases, directions))

@@ -1,7 +1,7 @@
 """Accumulates a network's Fisher information over batches."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxest.nn._compiling import compiled
 from jaxest.nn._examples import Examples, diagonals_in
 from jaxest.nn._factors import BlockSums, factors_of, from_squares, signs, summing
 from jaxest.nn._likelihoods import DRAWS, Likelihood
-from jaxest.nn._network import Model, Network
+from jaxest.nn._network import Batch, Model, Network
 from jaxest.nn._operators import BlockFisher, Eigen, Fisher, FullFisher, eigen_of
 from jaxest.nn._trees import all_finite, plus, summed
 
@@ -76,8 +76,7 @@ def fisher(
         )
     whiten = None if targets is None else lambda heads: heads.losses.reshape(len(heads.losses), -1).sum(1)
     model, given = Model(apply, likelihood, context, whiten), batches_of(inputs, targets, mask, batch_size)
-    batches = networks(model, params, given, key_from(seed), singly=structure != "kfac")
-    return accumulated(batches, params, structure, samples)[0]
+    return accumulated(model, params, given, structure, samples, seed)[0]
 
 
 def check_options(structure: str, samples: int | str | None) -> None:
@@ -91,8 +90,9 @@ def check_options(structure: str, samples: int | str | None) -> None:
 
 
 def accumulated(
-    batches: Iterator[Examples], params: PyTree, structure: str, samples: int | str | None
+    model: Model, params: PyTree, given: Iterable[Batch], structure: str, samples: int | str | None, seed: Any
 ) -> tuple[Fisher, Tally]:
+    batches = networks(model, params, given, key_from(seed), singly=structure != "kfac")
     first = next(batches)
     layout, directions = first.whole.layout, first.whole.shapes.whitened.shape[1]
     leaves = layout.parameters.read(params, "params")

@@ -134,8 +134,7 @@ def laplace(
     if prior_precision is not None:
         check_size("prior_precision", prior_precision, may_be_zero=False)
     model, given = Model(apply, likelihood, context), batches_of(inputs, targets, mask, batch_size)
-    batches = networks(model, params, given, key_from(seed), singly=structure != "kfac")
-    fisher, tally = accumulated(batches, params, structure, samples)
+    fisher, tally = accumulated(model, params, given, structure, samples, seed)
     blocks = fisher._in_blocks()
     loglik = (
         -float(tally.loss) - (likelihood == "gaussian") * float(tally.targets) * math.log(2 * math.pi) / 2

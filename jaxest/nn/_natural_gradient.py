@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 
 from jaxest._arrays import Array, PyTree
@@ -15,7 +13,7 @@ from jaxest.nn._factors import signs
 from jaxest.nn._likelihoods import Likelihood
 from jaxest.nn._network import Network
 from jaxest.nn._quadratic import typical_of
-from jaxest.nn._trees import plus
+from jaxest.nn._trees import conjugate_gradients
 
 
 def natural_gradient(
@@ -63,9 +61,6 @@ class _Conjugate:
         self, memory: tuple, point: Point, gradient: list[Array], damping: Array
     ) -> tuple[tuple, list[Array]]:
         def product(v: list[Array]) -> list[Array]:
-            return plus(point.pull(point.push(v) / point.examples), v, damping)
+            return point.pull(point.push(v) / point.examples)
 
-        tolerance = float(jnp.finfo(damping.dtype).eps) ** 0.7
-        return memory, jax.scipy.sparse.linalg.cg(
-            product, gradient, tol=tolerance, maxiter=self.max_iterations
-        )[0]
+        return memory, conjugate_gradients(product, gradient, damping, accuracy=0.7, most=self.max_iterations)

@@ -21,7 +21,7 @@ from jaxest.nn._factors import Factors
 from jaxest.nn._network import Network
 from jaxest.nn._stacks import diagonal, each_matrix, einsum, times
 from jaxest.nn._table import Layers
-from jaxest.nn._trees import inner, plus, summed
+from jaxest.nn._trees import conjugate_gradients, inner, plus, stacked, summed
 
 LARGEST_DENSE = 10_000
 _LARGEST_DIRECT_SOLVE = 1000
@@ -253,12 +253,8 @@ def _summed_over(fn: Callable[[Network], PyTree], networks: Sequence[Network]) -
 
 @jax.jit
 def _iterated(fisher: Fisher, leaves: list[Array], damping: Array) -> tuple[list[Array], Array]:
-    def product(v: list[Array]) -> list[Array]:
-        return plus(fisher._times(v), v, damping)
-
-    tolerance = float(jnp.finfo(damping.dtype).eps) ** 0.75
-    solution = jax.scipy.sparse.linalg.cg(product, leaves, tol=tolerance, maxiter=10_000)[0]
-    left = plus(product(solution), leaves, -1)
+    solution = conjugate_gradients(fisher._times, leaves, damping, accuracy=0.75, most=10_000)
+    left = plus(plus(fisher._times(solution), solution, damping), leaves, -1)
     return solution, jnp.sqrt(
         inner(left, left) / jnp.maximum(inner(leaves, leaves), jnp.finfo(damping.dtype).tiny)
     )
@@ -272,6 +268,5 @@ def _dense(fisher: Fisher) -> Array:
     def column(i: Array) -> Array:
         return ravel_pytree(fisher._times(unravel(flat.at[i].set(1))))[0]
 
-    width = min(16, flat.size)
-    matrix = jax.lax.map(column, jnp.arange(-(-flat.size // width) * width), batch_size=width)[: flat.size]
+    matrix = stacked(column, flat.size, min(16, flat.size))
     return (matrix + matrix.T) / 2

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest._arrays import Array, PyTree
+from jaxest._arrays import Array, PyTree, eigen_root
 from jaxest.nn._likelihoods import Likelihood, law_of
 from jaxest.nn._network import Heads, Network
 from jaxest.nn._stacks import each_matrix, einsum
@@ -78,9 +78,9 @@ def predictive(
 
 @jax.jit
 def _spread(network: Network, leaves: Sequence[Array], covariance: Array) -> tuple[PyTree, PyTree, Array]:
-    outputs, (values, vectors) = network(leaves).outputs, each_matrix(jnp.linalg.eigh, covariance)
+    outputs = network(leaves).outputs
     se = _shaped(jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2)), outputs)
-    return outputs, se, vectors * jnp.sqrt(values.clip(0))[:, None]
+    return outputs, se, each_matrix(eigen_root, covariance)
 
 
 def _shaped(rows: Array, outputs: PyTree) -> PyTree:

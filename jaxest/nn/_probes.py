@@ -60,20 +60,17 @@ def _read(site: Site, summary: Summary, precision: Any, x: Array, g: Array) -> P
     )
 
 
-def _layers(site: Site) -> list[int]:
-    return [step.eqn.params["length"] for step in site.view.path if step.stride is not None]
-
-
 def _blank(site: Site, read: Callable, precision: Any) -> PyTree:
     eqn, operand = site.use.eqn, site.use.operand
     g = aval(eqn.invars[operand] if eqn.primitive.name == "concatenate" else eqn.outvars[0])
     shapes = jax.eval_shape(read, g if site.use.inputs is None else aval(eqn.invars[1 - operand]), g)
-    return jax.tree.map(lambda leaf: jnp.zeros((*_layers(site), *leaf.shape), precision), shapes)
+    lengths = [length for length, _ in site.view.layers]
+    return jax.tree.map(lambda leaf: jnp.zeros((*lengths, *leaf.shape), precision), shapes)
 
 
 def _unstacked(site: Site, array: Array) -> Array:
     """A scan's layers join the axis of matrices."""
-    return array.reshape(-1, *array.shape[len(_layers(site)) + 1 :])
+    return array.reshape(-1, *array.shape[len(site.view.layers) + 1 :])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[0])

@@ -8,7 +8,7 @@ from jaxest._arrays import Array, PyTree
 from jaxest._inputs.wording import check_choice, check_size
 from jaxest.nn._operators import Fisher, check_fisher
 from jaxest.nn._parameters import Parameters
-from jaxest.nn._trees import plus
+from jaxest.nn._trees import conjugate_gradients, plus
 
 _DAMPING = 0.1
 """By default, as a share of the mean eigenvalue."""
@@ -101,10 +101,11 @@ def _made_up(fisher: Fisher, leaves: list[Array], kept: list[Array], damping: Ar
         return [keep * leaf for keep, leaf in zip(kept, v)]
 
     removed = plus(leaves, among_kept(leaves), -1)
-    moves, _ = jax.scipy.sparse.linalg.cg(
-        lambda v: plus(among_kept(fisher._times(among_kept(v))), v, damping),
+    moves = conjugate_gradients(
+        lambda v: among_kept(fisher._times(among_kept(v))),
         among_kept(fisher._times(removed)),
-        tol=float(jnp.finfo(damping.dtype).eps) ** 0.6,
-        maxiter=1000,
+        damping,
+        accuracy=0.6,
+        most=1000,
     )
     return plus(leaves, moves)

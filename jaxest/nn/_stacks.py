@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxest._arrays import Array
+from jaxest._arrays import Array, PyTree
 
 # A GPU's default precision for float32 would leave a factor indefinite by 1e-3 of its size.
 einsum = functools.partial(jnp.einsum, precision="highest")
@@ -34,10 +34,8 @@ def times(left: Array | None, matrices: Array, right: Array | None) -> Array:
     return matrices
 
 
-def each_matrix(fn: Callable, *stacks: Array) -> Array:
+def each_matrix(fn: Callable[[Array], PyTree], stack: Array) -> PyTree:
     """One at a time on a CPU, where LAPACK's batched calls can deadlock when they run side by side."""
-    if len(stacks[0]) == 1:
-        return jax.tree.map(lambda result: result[None], fn(*(stack[0] for stack in stacks)))
-    return jax.lax.platform_dependent(
-        *stacks, cpu=lambda *stacks: jax.lax.map(lambda one: fn(*one), stacks), default=jax.vmap(fn)
-    )
+    if len(stack) == 1:
+        return jax.tree.map(lambda result: result[None], fn(stack[0]))
+    return jax.lax.platform_dependent(stack, cpu=functools.partial(jax.lax.map, fn), default=jax.vmap(fn))

@@ -33,6 +33,22 @@ def all_finite(tree: PyTree) -> Array:
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
+def conjugate_gradients(
+    product: Callable[[PyTree], PyTree], target: PyTree, damping: Array, *, accuracy: float, most: int
+) -> PyTree:
+    """Solves product(v) + damping v = target in at most `most` steps, to this share of the type's digits."""
+    tolerance = float(jnp.finfo(damping.dtype).eps) ** accuracy
+    return jax.scipy.sparse.linalg.cg(
+        lambda v: plus(product(v), v, damping), target, tol=tolerance, maxiter=most
+    )[0]
+
+
+def stacked(fn: Callable[[Array], Array], count: int, at_once: int) -> Array:
+    """`fn` of each number below `count`. The last chunk is padded, so that one program serves all."""
+    numbers = jnp.minimum(jnp.arange(-(-count // at_once) * at_once), count - 1)
+    return lax.map(fn, numbers, batch_size=at_once)[:count]
+
+
 def summed(fn: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:
     """The sum of `fn` over the first axis, one item at a time."""
     first = jax.tree.map(lambda leaf: leaf[0], items)
