@@ -72,10 +72,8 @@ def networks(
         # A batch may be kept, and a loader may fill one buffer again and again.
         batch = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, given)
         leaves, structure = jax.tree.flatten(batch)
-        shapes, own_key = (
-            (structure, *((leaf.shape, leaf.dtype) for leaf in leaves)),
-            jax.random.fold_in(key, number),
-        )
+        shapes = (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        own_key = jax.random.fold_in(key, number)
         if shapes not in traced:
             whole = model.on(params, batch, own_key)
             is_needed = singly or not all(whole.sites.values())

@@ -101,14 +101,8 @@ def lay_out(program: Program, parameters: Parameters) -> tuple[Layout, tuple[lis
     biases = _claim_biases(groups)
     for weights, sites in groups.items():
         block = Block(weights, _fullness(weights, sites, parameters), biases.get(weights))
-        found.append(
-            (
-                block,
-                _kind(sites),
-                "" if any(block.is_full) else "has too many entries for a full block",
-                sites,
-            )
-        )
+        reason = "" if any(block.is_full) else "has too many entries for a full block"
+        found.append((block, _kind(sites), reason, sites))
     covered = {leaf for block, *_ in found for leaf in block.leaves}
     for leaf in sorted(set(range(count)) - covered):
         block = Block(Window.whole(leaf, (1, 1, math.prod(parameters.shapes[leaf]))), (False, False))
@@ -150,13 +144,9 @@ def _miscount(leaf: int, windows: list[Window], parameters: Parameters) -> str |
     numbers = {i: np.full(math.prod(parameters.shapes[i]), size) for window in windows for i in window.leaves}
     numbers[leaf] = np.arange(size)
     counts = sum(np.bincount(window.take(numbers, np).ravel(), minlength=size)[:size] for window in windows)
-    return (
-        "is used in ways that overlap"
-        if np.max(counts) > 1
-        else None
-        if np.all(counts)
-        else "is used in part"
-    )
+    if np.max(counts) > 1:
+        return "is used in ways that overlap"
+    return None if np.all(counts) else "is used in part"
 
 
 def _claim_biases(groups: dict[Window, list[Site]]) -> dict[Window, Window]:

@@ -196,10 +196,8 @@ def _stepped(
     targets = (2 * heads.losses if is_gaussian else heads.weights).sum() / examples
     record = state.record.judging(plane, length)
     mix = record.shortened(plane.damped(damping).minimiser(), fisher, targets)
-    step, horizon = (
-        mix[0] * basis[0] + mix[1] * basis[1],
-        jnp.maximum(state.count / 10, 1).astype(length.dtype),
-    )
+    step = mix[0] * basis[0] + mix[1] * basis[1]
+    horizon = jnp.maximum(state.count / 10, 1).astype(length.dtype)
     drift = record.drift_gain(horizon, targets) * state.trend
     # The drift is outside the model, so what its slope promises is not counted.
     rest = penalty.change(mix) - scale * inner(flat_gradient + l2 * theta, drift)

@@ -180,25 +180,19 @@ def _summed_squares(
             if samples is None:
                 cotangent = jax.nn.one_hot(j, directions, dtype=shape.dtype)
             else:
-                cotangent = (
-                    jax.random.rademacher(
-                        jax.random.fold_in(key, i * samples + j), (directions,), shape.dtype
-                    )
-                    / samples**0.5
-                )
+                own_key = jax.random.fold_in(key, i * samples + j)
+                cotangent = jax.random.rademacher(own_key, (directions,), shape.dtype) / samples**0.5
             return jax.tree.map(jnp.square, backward(cotangent * (i < count)))
 
         return summed(squares, jnp.arange(passes))
 
+    def over_examples(squares: Gradient | None) -> Array | None:
+        if isinstance(squares, tuple):
+            return einsum("nsi,nso->sio", *squares) / passes
+        return None if squares is None else squares.sum(0)
+
     def of_chunk(numbers: Array) -> list[Array | None]:
-        return [
-            einsum("nsi,nso->sio", *squares) / passes
-            if isinstance(squares, tuple)
-            else None
-            if squares is None
-            else squares.sum(0)
-            for squares in jax.vmap(of_example)(numbers)
-        ]
+        return list(map(over_examples, jax.vmap(of_example)(numbers)))
 
     return summed(of_chunk, jnp.arange(-(-count // size) * size).reshape(-1, size))
 

@@ -99,16 +99,14 @@ def _square(rows: Array, is_full: bool) -> Array:
 
 def factors_of(sums: BlockSums, examples: Array) -> Factors:
     """A matrix that is also used transposed has two products, and their partial traces make one."""
-    both = [
-        Factors(scaled(own.inputs, reciprocal(own.positions)), own.outputs * reciprocal(examples))[
-            :: -1 if is_flipped else 1
-        ]
-        for is_flipped, own in sums.items()
-    ]
-    if len(both) == 1:
-        return Factors(*both[0])
-    inputs = sum(scaled(a, trace(g)) for a, g in both)
-    outputs = sum(scaled(g, trace(a)) for a, g in both)
+    products = []
+    for is_flipped, own in sums.items():
+        a, g = scaled(own.inputs, reciprocal(own.positions)), own.outputs * reciprocal(examples)
+        products.append(Factors(g, a) if is_flipped else Factors(a, g))
+    if len(products) == 1:
+        return products[0]
+    inputs = sum(scaled(a, trace(g)) for a, g in products)
+    outputs = sum(scaled(g, trace(a)) for a, g in products)
     return Factors(scaled(inputs, reciprocal(trace(inputs))), outputs)
 
 

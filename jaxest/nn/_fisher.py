@@ -142,12 +142,7 @@ def _total(
     for number, batch in enumerate(batches):
         tally, are_finite, are_valid = _inspected(batch.whole, leaves)
         if not is_traced(tally):
-            _require(
-                are_finite,
-                "outputs",
-                number,
-                "Check the inputs and the parameters.",
-            )
+            _require(are_finite, "outputs", number, "Check the inputs and the parameters.")
             _require(
                 are_valid,
                 "log-likelihood",

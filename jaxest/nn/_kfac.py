@@ -111,10 +111,8 @@ class _Kronecker:
         def refreshed() -> list[Factors]:
             return [_inverses(factors, damping) for factors in memory.factors]
 
-        inverses, layout = (
-            lax.cond(self._is_due(point), refreshed, lambda: memory.inverses),
-            point.network.layout,
-        )
+        inverses = lax.cond(self._is_due(point), refreshed, lambda: memory.inverses)
+        layout = point.network.layout
         solved = [times(a, matrices, g) for (a, g), matrices in zip(inverses, layout.take(gradient))]
         return memory._replace(inverses=inverses), layout.put(solved)
 

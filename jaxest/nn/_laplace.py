@@ -67,10 +67,8 @@ class Laplace(Result):
         model = dataclasses.replace(self._model, whiten=by_example)
         model = model if context is None else dataclasses.replace(model, context=context)
         layout, key = self.fisher._layout, key_from(seed)
-        leaves, bases = (
-            layout.parameters.read(self.params, "params"),
-            [eigen[:2] for eigen in self.fisher._eigens],
-        )
+        leaves = layout.parameters.read(self.params, "params")
+        bases = [eigen[:2] for eigen in self.fisher._eigens]
         variances, parts = self._variances(), []
         for batch in networks(
             model, self.params, batches_of(inputs, None, None, batch_size), key, singly=True

@@ -180,8 +180,7 @@ def law_of(likelihood: Likelihood, outputs: PyTree) -> Law:
     if isinstance(law, Categorical) and (law.logits.ndim < 2 or law.logits.shape[-1] < 2):
         raise ValueError(
             "A categorical likelihood needs a logit for each class on the last axis, but the outputs have "
-            "shape "
-            f'{law.logits.shape}. For one logit an example, use likelihood="bernoulli".'
+            f'shape {law.logits.shape}. For one logit an example, use likelihood="bernoulli".'
         )
     if not law.shape:
         raise ValueError(

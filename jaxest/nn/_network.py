@@ -201,13 +201,10 @@ def _in_precision(precision: Any, output: Array) -> Array:
 
 
 def _heads(law: Law, batch: Batch, key: Array, outputs: PyTree, precision: Any) -> Heads:
-    whitened, weights, targets = (
-        law.whitened(key).astype(precision),
-        jnp.ones(law.shape, precision),
-        batch.targets,
-    )
+    whitened = law.whitened(key).astype(precision)
+    weights, targets = jnp.ones(law.shape, precision), batch.targets
     if batch.mask is not None:
-        weights = _spread(batch.mask, law.shape).astype(precision)
+        weights = _broadcast_mask(batch.mask, law.shape).astype(precision)
         whitened = jnp.where(weights[..., None] != 0, whitened, 0) * jnp.sqrt(weights)[..., None]
     if targets is None:
         return Heads(whitened, jnp.zeros_like(weights), weights, outputs)
@@ -221,7 +218,7 @@ def _heads(law: Law, batch: Batch, key: Array, outputs: PyTree, precision: Any) 
     return Heads(whitened, losses, weights, outputs)
 
 
-def _spread(mask: Array, shape: tuple[int, ...]) -> Array:
+def _broadcast_mask(mask: Array, shape: tuple[int, ...]) -> Array:
     """A mask's axes are the targets' first ones."""
     sizes = (*mask.shape, *[1] * len(shape))
     if (

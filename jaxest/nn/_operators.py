@@ -225,8 +225,7 @@ class FullFisher(Fisher):
         if not is_traced(left) and not left <= jnp.finfo(left.dtype).eps ** (1 / 3):
             raise ValueError(
                 f"Conjugate gradients left a relative residual of {float(left):.1e}, so F + damping I is "
-                "too near "
-                'to singular for this precision. Raise the damping, or use structure="ekfac".'
+                'too near to singular for this precision. Raise the damping, or use structure="ekfac".'
             )
         return solution
 

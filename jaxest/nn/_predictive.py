@@ -59,11 +59,12 @@ def predictive(
     )
     points = np.concatenate([half, -half])
     points = points @ np.linalg.inv(np.linalg.cholesky(points.T @ points / len(points))).T
-    outputs, se, roots = _spread(network, leaves, covariance)
+    outputs, se, roots = _outputs_and_errors(network, leaves, covariance)
 
     def moments(point: Array) -> tuple[Array, Array]:
         return law_of(
-            likelihood, jax.tree.map(jnp.add, outputs, _shaped(einsum("ncd,d->nc", roots, point), outputs))
+            likelihood,
+            jax.tree.map(jnp.add, outputs, _like_outputs(einsum("ncd,d->nc", roots, point), outputs)),
         ).moments()
 
     # Taken about the middle, so that a large mean does not round the variance away.
@@ -77,13 +78,15 @@ def predictive(
 
 
 @jax.jit
-def _spread(network: Network, leaves: Sequence[Array], covariance: Array) -> tuple[PyTree, PyTree, Array]:
+def _outputs_and_errors(
+    network: Network, leaves: Sequence[Array], covariance: Array
+) -> tuple[PyTree, PyTree, Array]:
     outputs = network(leaves).outputs
-    se = _shaped(jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2)), outputs)
+    se = _like_outputs(jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2)), outputs)
     return outputs, se, each_matrix(eigen_root, covariance)
 
 
-def _shaped(rows: Array, outputs: PyTree) -> PyTree:
+def _like_outputs(rows: Array, outputs: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(outputs)
     parts = jnp.split(rows, np.cumsum([leaf.size // len(leaf) for leaf in leaves])[:-1], 1)
     return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)])

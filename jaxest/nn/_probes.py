@@ -36,9 +36,8 @@ def probed(
         inputs = [*closed.consts, *network.arguments(leaves)]
         return _Pass(readers).run(closed.jaxpr, inputs, dict(zip(readers, probes)), 0)[0]
 
-    pull = jax.vjp(whitened, [_blank(site, read, precision) for site, read in readers.items()], list(leaves))[
-        1
-    ]
+    blanks = [_blank(site, read, precision) for site, read in readers.items()]
+    _, pull = jax.vjp(whitened, blanks, list(leaves))
 
     def backward(cotangent: Array) -> tuple[dict[Site, PyTree], list[Array]]:
         found, gradient = pull(cotangent)

@@ -147,10 +147,8 @@ def _patches(eqn: JaxprEqn, x: Array) -> Array:
         x.transpose([batch, *space, channel]), jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)]
     )
     for i in reversed(range(len(space))):
-        places, taps = (
-            aval(eqn.outvars[0]).shape[output_axes[2 + i]],
-            aval(eqn.invars[1]).shape[kernel_axes[2 + i]],
-        )
+        places = aval(eqn.outvars[0]).shape[output_axes[2 + i]]
+        taps = aval(eqn.invars[1]).shape[kernel_axes[2 + i]]
         index = np.add.outer(
             np.arange(places) * params["window_strides"][i], np.arange(taps) * params["rhs_dilation"][i]
         )

@@ -36,7 +36,7 @@ class Window:
 
     @classmethod
     def whole(cls, source: int | Joined, shape: Sequence[int]) -> "Window":
-        return cls(source, 0, tuple(merged([(n, math.prod(shape[i + 1 :]))]) for i, n in enumerate(shape)))
+        return cls(source, 0, tuple(_merged([(n, math.prod(shape[i + 1 :]))]) for i, n in enumerate(shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,7 +61,7 @@ class Window:
         return tuple(leaf for piece in self.source.pieces for leaf in piece.leaves)
 
     def with_axes(self, axes: Iterable[Axis]) -> "Window":
-        return dataclasses.replace(self, axes=tuple(map(merged, axes)))
+        return dataclasses.replace(self, axes=tuple(map(_merged, axes)))
 
     def grouped(self, *groups: Sequence[int]) -> "Window":
         """With one axis for each group of axes. Any other axis is read at its start."""
@@ -75,7 +75,7 @@ class Window:
         return self.with_axes(own.get(i) or ((n, 0),) for i, n in enumerate(shape))
 
     def reshaped(self, shape: Sequence[int]) -> "Window | None":
-        left, axes = list(merged(self.parts))[::-1], []
+        left, axes = list(_merged(self.parts))[::-1], []
         for n in shape:
             axis = []
             while n > 1:
@@ -115,7 +115,7 @@ class Window:
         return array[..., 0].transpose(np.argsort(order).tolist()).reshape(self.shape)
 
 
-def merged(parts: Iterable[tuple[int, int]]) -> Axis:
+def _merged(parts: Iterable[tuple[int, int]]) -> Axis:
     """The shortest description of an axis, so that equal windows compare equal."""
     kept: list[tuple[int, int]] = []
     for size, stride in parts:
