@@ -1,7 +1,7 @@
 """What a regression's family and its link are made of."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -86,6 +86,8 @@ class Family:
     out if outliers can make a second optimum, as for Student's t."""
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The starts of any further parameters."""
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """By option, the other columns that it reads: each a name, or an array that arrives as "option="."""
     mean: Callable[[Terms], Array] = lambda t: t.mean
     """What is predicted."""
     variance: Callable[[Terms], Array] | None = None
@@ -95,3 +97,16 @@ class Family:
     is_censored: bool = False
     classes: str | None = None
     """"two", "many" or "ordered", if the response is a class, which then arrives as a code from 0."""
+
+
+def column_name(option: str, given: Any) -> str:
+    """Of the column that an option names, or that its array becomes."""
+    return given if isinstance(given, str) else f"{option}="
+
+
+def require_known(name: str, columns: Container[str]) -> None:
+    if name.endswith("=") and name not in columns:
+        raise ValueError(
+            f"{name} was an array for the fit's own rows, so it is not known for other data. Put it in a "
+            "column, and fit with that name."
+        )

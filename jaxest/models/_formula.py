@@ -13,7 +13,7 @@ from jaxest._inputs.columns import Column
 from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.table import Table
 from jaxest._inputs.wording import listing, suggestion
-from jaxest.models._family import LINKS, Family, Terms
+from jaxest.models._family import LINKS, Family, Terms, require_known
 
 MEAN, OFFSET = "mean terms", "offset term"
 
@@ -122,7 +122,8 @@ class Specification:
     means: list[Predictor]
     others: dict[str, Predictor]
     """The family's parameters that have formulas."""
-    has_offset: bool
+    offset: str | None
+    """The name of its column."""
     is_least_squares: bool = False
 
     def prepared(self, data: Any) -> Any:
@@ -136,12 +137,9 @@ class Specification:
     def terms(self, params: Mapping[str, Array], row: Any) -> Terms:
         etas = [predictor(params, row) for predictor in self.means]
         eta = jnp.stack(etas) if self.family.classes == "many" else etas[0]
-        if self.has_offset and OFFSET not in row:
-            raise ValueError(
-                "offset= was an array for the fit's own rows, so it is not known for other data. Put it in a "
-                "column, and fit with that name."
-            )
-        eta = eta + jnp.sum(row[OFFSET]) if self.has_offset else eta
+        if self.offset:
+            require_known(self.offset, row)
+            eta = eta + jnp.sum(row[self.offset])
         extras = {name: predictor(params, row) for name, predictor in self.others.items()}
         if self.family.scale in extras:
             extras[self.family.scale] = jnp.exp(extras[self.family.scale])

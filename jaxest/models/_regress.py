@@ -13,6 +13,7 @@ import numpy as np
 from jaxest._arrays import Array
 from jaxest._estimators.mle import mle
 from jaxest._estimators.nls import nls
+from jaxest._inference.covariances import read_covariance
 from jaxest._inputs.coding import Design
 from jaxest._inputs.columns import Column
 from jaxest._inputs.declarations import named, ordered, positive
@@ -23,7 +24,7 @@ from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_choice, quoted, suggestion
 from jaxest._tracing.scope import float64
 from jaxest.models import families
-from jaxest.models._family import LINKS, Family
+from jaxest.models._family import LINKS, Family, column_name
 from jaxest.models._formula import MEAN, OFFSET, Predictor, Response, Specification
 from jaxest.models._regression import Regression
 
@@ -89,14 +90,17 @@ def _regress(
     sides = _other_sides(family, scale, inflation)
 
     formulas = {MEAN: right} | {f"{name} terms": side for name, side in sides.items()}
+    columns, offset_name = dict(family.columns), None
     if isinstance(offset, str):
+        offset_name = OFFSET
         formulas[OFFSET] = f"0 + `{offset}`" if offset in table.raw else f"0 + I({offset})"
-    response, y, frame = _read(table, left, formulas, family.classes, context, options)
+    elif offset is not None:
+        offset_name, columns["offset"] = column_name("offset", offset), offset
+    table, beside = _with_arrays(table, columns)
+    response, y, frame = _read(table, left, formulas, beside, family.classes, context, options)
     if isinstance(offset, str):
         if any(map((own := frame.matrices[OFFSET]).is_categorical, own.sources)) or len(own.terms) != 1:
             raise ValueError(f"The offset {offset!r} holds text or categories. Convert it to numbers.")
-    elif offset is not None:
-        frame[OFFSET] = option_column(table, offset, "offset=", len(frame[MEAN])).floats
     family.check(y, table)
     if y.name not in table.raw:
         frame[y.name] = y.floats
@@ -116,7 +120,7 @@ def _regress(
         response,
         _means(frame, family, response),
         others,
-        offset is not None,
+        offset_name,
     )
     if given == "gaussian" and scale is None:
         spec = dataclasses.replace(
@@ -144,27 +148,42 @@ def _family(given: Any, options: dict[str, Any]) -> Family:
     return family
 
 
+def _with_arrays(table: Table, options: Mapping[str, Any]) -> tuple[Table, list[str]]:
+    """Adds as columns the options that hold arrays. Also gives the name of every option's column."""
+    names = [column_name(option, given) for option, given in options.items()]
+    for name, (option, given) in zip(names, options.items()):
+        column = option_column(table, given, f"{option}=", None)
+        if not isinstance(given, str):
+            table = table.with_columns({name: Column(name, column.floats)})
+    return table, names
+
+
 def _read(
     table: Table,
     left: str,
     formulas: dict[str, str],
+    beside: list[str],
     classes: str | None,
     context: Any,
     options: dict[str, Any],
 ) -> tuple[Response, Column, Design]:
-    """Judges the gaps in the user's own columns, so that an error names those."""
+    """Drops the rows that the estimator will, since the parameters depend on the levels that are left.
+
+    The gaps are judged in the user's own columns, so that an error names those.
+    """
     response, y = Response.learn(left, table, classes, mentioned_in(left, context, table))
     frame = designed(table, formulas, context)
-    used = dict.fromkeys(itertools.chain(*_sources(frame, response).values()))
+    used = dict.fromkeys(itertools.chain(*_sources(frame, response).values(), beside))
     weights = {name: options.get(name) for name in ("freq_weights", "prob_weights")}
     gaps, missing = [table.raw[name].gaps for name in used], options.get("missing", "raise")
-    sampling = read_sampling(table, gaps, cluster=(), missing=missing, **weights)
+    cluster = () if options.get("cov") is None else read_covariance(options["cov"])[1]
+    sampling = read_sampling(table, gaps, cluster=cluster, missing=missing, **weights)
     coded = [name for name in used if any(matrix.is_categorical(name) for matrix in frame.matrices.values())]
     trimmed = without_dropped_levels(table, sampling, [*coded, *([response.text] if response.levels else [])])
     return (
         (response, y, frame)
         if trimmed is table
-        else _read(trimmed, left, formulas, classes, context, options)
+        else _read(trimmed, left, formulas, beside, classes, context, options)
     )
 
 
@@ -200,7 +219,7 @@ def _rough_fit(spec: Specification, frame: Design, y: Array) -> tuple[Array, flo
         return None
     rows = slice(None, None, 1 + len(y) // max(2000, 20 * len(spec.means[0].labels)))
     x, z = frame[MEAN][rows], LINKS[spec.link].forward(y[rows] + (spec.family.support == "count") / 2)
-    z = z - np.ravel(frame[OFFSET][rows]) if spec.has_offset else z
+    z = z - np.ravel(frame[spec.offset][rows]) if spec.offset else z
     if (known := np.isfinite(z + x.sum(1))).sum() <= 2 * x.shape[1]:
         return None
     sizes = abs(x[known]).max(0).clip(1e-300)
@@ -216,7 +235,7 @@ def _start(spec: Specification, frame: Design, y: Array) -> dict[str, Any]:
     if not (is_finite := np.isfinite(y)).all():
         y = y[is_finite] if is_finite.any() else np.zeros(1)
     if rough is None:
-        level = LINKS[spec.link].forward(y.mean()) - (np.nanmean(frame[OFFSET]) if spec.has_offset else 0)
+        level = LINKS[spec.link].forward(y.mean()) - (np.nanmean(frame[spec.offset]) if spec.offset else 0)
         starts = {"Intercept": level if np.isfinite(level) else 0.0}
         spread = y.std() if family.links[0] == "identity" and y.std() else 1.0
     else:

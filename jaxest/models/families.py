@@ -15,7 +15,7 @@ from jaxest._inputs.declarations import positive
 from jaxest._inputs.table import Table
 from jaxest._inputs.vectors import require_rows
 from jaxest._inputs.wording import check_size
-from jaxest.models._family import Family, Terms
+from jaxest.models._family import Family, Terms, column_name, require_known
 
 _FOR_ANY = ("identity", "log", "inverse")
 _FOR_POSITIVE = ("log", "identity", "inverse")
@@ -28,10 +28,14 @@ def _require(
     require_rows(column, is_valid | column.missing, fault, remedy)
 
 
-def _column(table: Table, option: str, name: Any) -> Column:
-    if not isinstance(name, str):
-        raise TypeError(f"{option}= takes the name of a column. Add the values to the data.")
+def _column(table: Table, option: str, given: Any) -> Column:
+    require_known(name := column_name(option, given), table.raw)
     return table.columns[table.position(name, f"{option}=")]
+
+
+def _cell(t: Terms, option: str, given: Any) -> Array:
+    require_known(name := column_name(option, given), t.row)
+    return t.row[name]
 
 
 def _check_positive(y: Column, table: Table) -> None:
@@ -49,11 +53,11 @@ def gaussian() -> Family:
     )
 
 
-def binomial(trials: str | None = None) -> Family:
-    """With `trials`, the name of a column, the response counts the successes among that many."""
+def binomial(trials: Any = None) -> Family:
+    """With `trials`, a column's name or an array, the response counts the successes among that many."""
 
     def size(t: Terms) -> Array:
-        return 1.0 if trials is None else t.row[trials]
+        return 1.0 if trials is None else _cell(t, "trials", trials)
 
     def log_prob(y: Array, t: Terms) -> Array:
         n = size(t)
@@ -70,6 +74,7 @@ def binomial(trials: str | None = None) -> Family:
         log_prob,
         (*_FOR_SHARES, "log", "identity"),
         [0, 1] if trials is None else "count",
+        columns={} if trials is None else {"trials": trials},
         mean=lambda t: size(t) * t.mean,
         variance=lambda t: size(t) * t.mean * (1 - t.mean),
         check=check,
@@ -257,24 +262,24 @@ def tobit(left: float | None = 0.0, right: float | None = None) -> Family:
     return Family(log_prob, scale="sigma", first_scale=float, mean=mean, check=check)
 
 
-def weibull(event: str | None = None) -> Family:
+def weibull(event: Any = None) -> Family:
     """log(time) is the predictor plus sigma times an extreme-value error, so the shape is 1 / sigma.
 
-    `event` names a column that is 1 where the time was seen, and 0 where it is censored.
+    `event`, a column's name or an array, is 1 where the time was seen, and 0 where it is censored.
     """
     return _survival(event, lambda z: z - jnp.exp(z), lambda z: -jnp.exp(z), lambda sigma: gammaln(1 + sigma))
 
 
-def lognormal(event: str | None = None) -> Family:
+def lognormal(event: Any = None) -> Family:
     """As `weibull`, with a normal error."""
     return _survival(event, stats.norm.logpdf, lambda z: log_ndtr(-z), lambda sigma: sigma**2 / 2)
 
 
-def _survival(event: str | None, log_density: Any, log_tail: Any, log_excess: Any) -> Family:
+def _survival(event: Any, log_density: Any, log_tail: Any, log_excess: Any) -> Family:
     def log_prob(y: Array, t: Terms) -> Array:
         z = (jnp.log(y) - t.eta) / t["sigma"]
         seen = log_density(z) - jnp.log(t["sigma"] * y)
-        return seen if event is None else jnp.where(t.row[event] == 1, seen, log_tail(z))
+        return seen if event is None else jnp.where(_cell(t, "event", event) == 1, seen, log_tail(z))
 
     def check(y: Column, table: Table) -> None:
         _check_positive(y, table)
@@ -289,6 +294,7 @@ def _survival(event: str | None, log_density: Any, log_tail: Any, log_excess: An
         support,
         "sigma",
         first_scale=float,
+        columns={} if event is None else {"event": event},
         mean=lambda t: jnp.exp(t.eta + log_excess(t["sigma"])),
         check=check,
         is_censored=event is not None,
