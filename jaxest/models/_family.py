@@ -98,6 +98,11 @@ class Family:
     classes: str | None = None
     """"two", "many" or "ordered", if the response is a class, which then arrives as a code from 0."""
 
+    @property
+    def parameters(self) -> list[str]:
+        """The names of those that are not coefficients of the mean."""
+        return [*filter(None, [self.scale]), *self.extras, *["cuts"] * (self.classes == "ordered")]
+
 
 def column_name(option: str, given: Any) -> str:
     """Of the column that an option names, or that its array becomes."""

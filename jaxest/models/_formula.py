@@ -122,6 +122,8 @@ class Specification:
     means: list[Predictor]
     others: dict[str, Predictor]
     """The family's parameters that have formulas."""
+    labels: dict[str, str]
+    """Of each of the family's parameters."""
     offset: str | None
     """The name of its column."""
     is_least_squares: bool = False
@@ -140,10 +142,13 @@ class Specification:
         if self.offset:
             require_known(self.offset, row)
             eta = eta + jnp.sum(row[self.offset])
-        extras = {name: predictor(params, row) for name, predictor in self.others.items()}
-        if self.family.scale in extras:
+        extras = {
+            name: self.others[name](params, row) if name in self.others else params[label]
+            for name, label in self.labels.items()
+        }
+        if self.family.scale in self.others:
             extras[self.family.scale] = jnp.exp(extras[self.family.scale])
-        return Terms({**params, **extras}, eta, LINKS[self.link], row)
+        return Terms(extras, eta, LINKS[self.link], row)
 
     def loglik(self, params: Mapping[str, Array], row: Any) -> Array:
         return self.family.log_prob(row[self.response.name], self.terms(params, row))

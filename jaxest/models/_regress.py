@@ -1,6 +1,5 @@
 """Regression from a formula and a family."""
 
-import collections
 import dataclasses
 import inspect
 import itertools
@@ -8,15 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxest._arrays import Array
 from jaxest._estimators.mle import mle
 from jaxest._estimators.nls import nls
 from jaxest._inference.covariances import read_covariance
 from jaxest._inputs.coding import Design
 from jaxest._inputs.columns import Column
-from jaxest._inputs.declarations import named, ordered, positive
 from jaxest._inputs.design import designed, mentioned_in
 from jaxest._inputs.limits import check_parameter_count
 from jaxest._inputs.sampling import read_sampling, without_dropped_levels
@@ -24,9 +19,10 @@ from jaxest._inputs.table import Table, option_column
 from jaxest._inputs.wording import check_choice, quoted, suggestion
 from jaxest._tracing.scope import float64
 from jaxest.models import families
-from jaxest.models._family import LINKS, Family, column_name
+from jaxest.models._family import Family, column_name
 from jaxest.models._formula import MEAN, OFFSET, Predictor, Response, Specification
 from jaxest.models._regression import Regression
+from jaxest.models._starts import start
 
 _OPTIONS = ("cov", "freq_weights", "prob_weights", "missing", "throw", "tol", "max_steps", "starts")
 
@@ -98,9 +94,9 @@ def _regress(
         offset_name, columns["offset"] = column_name("offset", offset), offset
     table, beside = _with_arrays(table, columns)
     response, y, frame = _read(table, left, formulas, beside, family.classes, context, options)
-    if isinstance(offset, str):
-        if any(map((own := frame.matrices[OFFSET]).is_categorical, own.sources)) or len(own.terms) != 1:
-            raise ValueError(f"The offset {offset!r} holds text or categories. Convert it to numbers.")
+    own = frame.matrices[OFFSET] if offset_name == OFFSET else None
+    if own and (any(map(own.is_categorical, own.sources)) or len(own.terms) != 1):
+        raise ValueError(f"The offset {offset!r} holds text or categories. Convert it to numbers.")
     family.check(y, table)
     if y.name not in table.raw:
         frame[y.name] = y.floats
@@ -112,24 +108,19 @@ def _regress(
 
     if family.classes in ("many", "ordered") and response.levels:
         family = dataclasses.replace(family, support=list(range(len(response.levels))))
-    others = {name: Predictor.of(frame, f"{name} terms", f"{name}:") for name in sides}
-    spec = Specification(
-        given if isinstance(given, str) else "custom",
-        family,
-        link,
-        response,
-        _means(frame, family, response),
-        others,
-        offset_name,
-    )
-    if given == "gaussian" and scale is None:
-        spec = dataclasses.replace(
-            spec, family=dataclasses.replace(family, scale=None, variance=None), is_least_squares=True
-        )
-        fit = nls(spec.mean, _start(spec, frame, y.floats), frame, response=response.name, **options)
+    if is_least_squares := given == "gaussian" and scale is None:
+        family = dataclasses.replace(family, scale=None, variance=None)
+    means = _means(frame, family, response)
+    labels = {name: _label(name, means) for name in family.parameters}
+    others = {name: Predictor.of(frame, f"{name} terms", f"{labels[name]}:") for name in sides}
+    title = given if isinstance(given, str) else "custom"
+    spec = Specification(title, family, link, response, means, others, labels, offset_name, is_least_squares)
+    init = start(spec, frame, y.floats)
+    if is_least_squares:
+        fit = nls(spec.mean, init, frame, response=response.name, **options)
     else:
         law = {} if family.support is None else {"response": response.name, "support": family.support}
-        fit = mle(spec.loglik, _start(spec, frame, y.floats), frame, **law, **options)
+        fit = mle(spec.loglik, init, frame, **law, **options)
     return Regression(fit, spec)
 
 
@@ -201,7 +192,7 @@ def _other_sides(family: Family, scale: str | None, inflation: str | None) -> di
             'inflation= applies only to family="zero_inflated_poisson" or "zero_inflated_negbin".'
         )
     sides = {"inflation": inflation or "1"} if "inflation" in family.extras else {}
-    sides |= {family.scale: scale} if family.scale and scale else {}
+    sides |= {family.scale: scale} if family.scale and scale is not None else {}
     return {name: side.strip().removeprefix("~") for name, side in sides.items()}
 
 
@@ -213,43 +204,9 @@ def _means(frame: Design, family: Family, response: Response) -> list[Predictor]
     return [Predictor.of(frame, MEAN, without="Intercept" if family.classes == "ordered" else None)]
 
 
-def _rough_fit(spec: Specification, frame: Design, y: Array) -> tuple[Array, float] | None:
-    """Least squares of a few rows on the link's scale, and the family's scale from its residuals."""
-    if spec.family.first_scale is None:
-        return None
-    rows = slice(None, None, 1 + len(y) // max(2000, 20 * len(spec.means[0].labels)))
-    x, z = frame[MEAN][rows], LINKS[spec.link].forward(y[rows] + (spec.family.support == "count") / 2)
-    z = z - np.ravel(frame[spec.offset][rows]) if spec.offset else z
-    if (known := np.isfinite(z + x.sum(1))).sum() <= 2 * x.shape[1]:
-        return None
-    sizes = abs(x[known]).max(0).clip(1e-300)
-    slopes = np.linalg.lstsq(x[known] / sizes, z[known], 1e-7)[0] / sizes
-    # A positive mean that is linear in the terms could start below 0.
-    is_safe = spec.link == spec.family.links[0] and (sd := float((z - x @ slopes)[known].std())) > 0
-    return (slopes, spec.family.first_scale(sd)) if is_safe else None
-
-
-def _start(spec: Specification, frame: Design, y: Array) -> dict[str, Any]:
-    """From a rough fit, or with slopes of 0 and the response's own level and spread."""
-    family, rough = spec.family, _rough_fit(spec, frame, y)
-    if not (is_finite := np.isfinite(y)).all():
-        y = y[is_finite] if is_finite.any() else np.zeros(1)
-    if rough is None:
-        level = LINKS[spec.link].forward(y.mean()) - (np.nanmean(frame[spec.offset]) if spec.offset else 0)
-        starts = {"Intercept": level if np.isfinite(level) else 0.0}
-        spread = y.std() if family.links[0] == "identity" and y.std() else 1.0
-    else:
-        starts, spread = dict(zip(spec.means[0].labels, rough[0])), rough[1]
-    starts[f"{family.scale}:Intercept"] = np.log(spread)
-    starts["inflation:Intercept"] = family.extras.get("inflation")
-    labels = [label for predictor in (*spec.means, *spec.others.values()) for label in predictor.labels]
-    extras = ({family.scale: positive(spread)} if family.scale else {}) | dict(family.extras)
-    extras = {name: start for name, start in extras.items() if name not in spec.others}
-    if family.classes == "ordered" and (levels := spec.response.levels):
-        cuts: Array = LINKS[spec.link].forward(np.bincount(y.astype(int)).cumsum()[:-1] / len(y))
-        extras["cuts"] = named(ordered(cuts), [f"{low}|{high}" for low, high in itertools.pairwise(levels)])
-    if twice := [name for name, count in collections.Counter([*labels, *extras]).items() if count > 1]:
-        raise ValueError(
-            f"{quoted(twice)} is both a term and a parameter of this family. Rename that column."
-        )
-    return {label: starts.get(label, 0.0) for label in labels} | extras
+def _label(name: str, means: list[Predictor]) -> str:
+    """A parameter of the family goes in brackets if a term has its name, alone or before a colon."""
+    taken = {label.partition(":")[0] for predictor in means for label in predictor.labels}
+    while name in taken:
+        name = f"({name})"
+    return name

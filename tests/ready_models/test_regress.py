@@ -266,14 +266,14 @@ def test_a_table_compares_fits_on_shared_folds():
         ("low + 10 ~ age", {"family": "binomial"}, "pass trials="),
         ("bwt - 3000 ~ age", {"family": "tobit"}, "beyond the limits 0 and inf"),
         ("word ~ age", {"family": "ordered"}, "order of a and b is not known"),
-        ("bwt ~ sigma", {"family": "tobit"}, "both a term and a parameter"),
+        ("bwt ~ Intercept", {}, "would label two coefficients"),
     ],
 )
 def test_bad_input_is_named(formula, options, message):
     with pytest.raises(ValueError, match=message):
         regress(
             formula,
-            BIRTHS.assign(word=pd.Categorical(np.where(BIRTHS.low, "a", "b")), sigma=BIRTHS.age),
+            BIRTHS.assign(word=pd.Categorical(np.where(BIRTHS.low, "a", "b")), Intercept=BIRTHS.age),
             **options,
         )
 
@@ -292,6 +292,19 @@ def test_a_level_whose_rows_an_option_drops_gets_no_parameter(option):
     given = {"cov": jx.Cluster(BIRTHS.age * ones), "offset": 0 * ones, "trials": ones}[option]
     fit = regress("low ~ C(race)", BIRTHS, "binomial", missing="drop", **{option: given})
     assert_allclose(fit.flat, smf.logit("low ~ C(race)", BIRTHS[BIRTHS.race != 2]).fit(disp=0).params, 1e-6)
+
+
+def test_a_term_may_have_the_name_of_a_familys_parameter():
+    data = BIRTHS.assign(sigma=BIRTHS.smoke, cuts=BIRTHS.smoke)
+    fit, peer = regress("bwt ~ sigma", data, "tobit"), smf.ols("bwt ~ sigma", data).fit()
+    assert fit.names == ["Intercept", "sigma", "(sigma)"]
+    assert_allclose(fit.flat, [*peer.params, (peer.ssr / peer.nobs) ** 0.5], 1e-6)
+    fit, logs = regress("bwt ~ sigma", data, scale="sigma"), np.log(data.groupby("sigma").bwt.std(ddof=0))
+    assert fit.names == ["Intercept", "sigma", "(sigma):Intercept", "(sigma):sigma"]
+    assert_allclose(fit.flat, [*peer.params, logs[0], logs[1] - logs[0]], 1e-6)
+    fit, peer = regress("low ~ cuts", data, "ordered"), smf.logit("low ~ cuts", data).fit(disp=0)
+    assert fit.names == ["cuts", "(cuts)[0|1]"]
+    assert_allclose(fit.flat, [peer.params["cuts"], -peer.params["Intercept"]], 1e-6)
 
 
 def test_events_and_trials_may_be_arrays():
