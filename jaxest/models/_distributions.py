@@ -14,6 +14,7 @@ from jaxest._inputs.columns import Column
 from jaxest._inputs.declarations import bounded, positive
 from jaxest._inputs.vectors import require_rows
 from jaxest._inputs.wording import check_choice
+from jaxest._modelling.terms import log_density
 from jaxest._results.fit import Fit
 from jaxest._tracing.scope import float64
 
@@ -65,7 +66,10 @@ def distribution(name: str, x: Any, *, method: str = "mle", **options: Any) -> F
 
     if not is_traced(values):
         is_valid = np.asarray(getattr(distributions, kind).support(values)) | column.missing
-        is_valid |= (values == 0) & (name == "exponential")
+        if not is_valid.all():
+            # A likelihood may allow an end of the support, unless a shape below 1 puts a pole there.
+            traced = jax.jit(log_density)  # eagerly, NumPyro would warn of these values
+            is_valid |= np.isfinite(traced(law(dict.fromkeys(init, 0.5)), values))
         require_rows(column, is_valid, f"a value that {name!r} cannot take", "Choose another distribution.")
     if method == "mle":
         return mle(lambda params, row: law(params), init, x, **options)

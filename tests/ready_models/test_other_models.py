@@ -99,6 +99,9 @@ def test_discriminants_equal_scikit_learn_and_bayes_rule():
 
 def test_an_exponential_sample_may_hold_a_zero():
     assert_allclose(models.distribution("exponential", [0, 1, 5]).flat, 0.5)
+    for name, least in [("exponential", -1), ("gamma", 0), ("weibull", 0), ("lognormal", 0)]:
+        with pytest.raises(ValueError, match="cannot take in column 'x', row 0"):
+            models.distribution(name, [least, 1, 5])
 
 
 def test_the_bias_and_variance_of_a_shrunken_mean():
