@@ -54,6 +54,8 @@ class ReadyFit[Spec](Fit):
     def marginal_effects(self, fn: Any = None, column: Any = None, **options: Any) -> Estimate:
         """As for a `Fit`. `marginal_effects(column)` gives the effect on the mean."""
         if not callable(fn):
+            if fn is not None and column is not None:
+                raise TypeError("marginal_effects takes several columns as one list. Put them in brackets.")
             fn, column = self.mean, column if fn is None else fn
         return super().marginal_effects(fn, column, **options)
 

@@ -366,6 +366,8 @@ def test_a_contrast_follows_the_formulas_reference_and_names_its_direction():
     effects = fit.marginal_effects(["smoke", "race"])
     assert_allclose(effects.flat, fit.flat[1:])
     assert "smoke: 0 - 1" in str(effects) and effects.names[1] == "race[1 - 3]"
+    with pytest.raises(TypeError, match="as one list"):
+        fit.marginal_effects("smoke", "race")
 
 
 @pytest.mark.slow
