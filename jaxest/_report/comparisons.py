@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from jaxest._report.layouts import aligned, html_row, unset
+from jaxest._report.layouts import aligned, html_block, html_row
 
 Rows = Sequence[Sequence[str]]
 
@@ -63,7 +63,7 @@ class Comparison:
             "".join(html_row(label, cells) for label, *cells in rows) for rows in (self.body, self.footer)
         )
         heading = html_row(self.heading[0], self.heading[1:], "th")
-        return unset(
+        return html_block(
             f"<table><thead>{heading}</thead><tbody>{body}</tbody><tfoot>{footer}</tfoot></table>", self.notes
         )
 

@@ -38,7 +38,7 @@ def html_row(label: str, cells: Sequence[str], tag: str = "td", align: str = "ri
     return f"<tr>{cell('th', label, 'left')}{''.join(cell(tag, text, align) for text in cells)}</tr>"
 
 
-def unset(tables: str, notes: Sequence[str]) -> str:
+def html_block(tables: str, notes: Sequence[str]) -> str:
     """Tables and their notes, in a block whose classes stop a notebook from typesetting dollar signs."""
     small = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in notes)
     style = "font-variant-numeric:tabular-nums"
@@ -48,7 +48,7 @@ def unset(tables: str, notes: Sequence[str]) -> str:
 def as_html(report: Report) -> str:
     facts = "".join(html_row(name, [text], align="left") for name, text in report.facts)
     body = "".join(html_row(label, cells) for label, *cells in zip(report.labels, *report.columns.values()))
-    return unset(
+    return html_block(
         f"<p><b>{html.escape(report.title)}</b></p><table>{facts}</table>"
         f"<table><thead>{html_row('', list(report.columns), 'th')}</thead><tbody>{body}</tbody></table>",
         report.notes,
