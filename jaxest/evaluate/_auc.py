@@ -7,12 +7,11 @@ from scipy import optimize, stats
 
 from jaxest._arrays import Array
 from jaxest._inference.reference import critical_value
-from jaxest._inputs.sampling import Clusters
 from jaxest._inputs.vectors import flags, numbers
 from jaxest._results.estimate import Estimate
 from jaxest._results.exact import Exact, Method, state_of
 from jaxest._tracing.scope import float64
-from jaxest.evaluate._questions import Questions
+from jaxest.evaluate._questions import Questions, clustered_covariance
 
 
 @float64
@@ -29,10 +28,7 @@ def auc(labels: Any, scores: Any, *, cluster: Any = None) -> Estimate:
     0.75 0.354
     """
     questions = Questions.of("scores", scores, numbers, labels=labels, cluster=cluster)
-    is_positive, values = (
-        flags(questions.beside["labels"]) == 1,
-        questions.matrix,
-    )
+    is_positive, values = flags(questions.beside["labels"]) == 1, questions.matrix
     m, n = int(is_positive.sum()), int((~is_positive).sum())
     if min(m, n) < 2:
         raise ValueError(
@@ -49,14 +45,10 @@ def auc(labels: Any, scores: Any, *, cluster: Any = None) -> Estimate:
     if (clusters := questions.clusters) is not None:
         influence = np.empty(values.shape)
         influence[is_positive], influence[~is_positive] = (positives - areas) / m, (1 - negatives - areas) / n
-        if not (df := clusters.max()):
-            raise ValueError("One cluster of questions says nothing of the error. More are needed.")
-        totals = Clusters(clusters, df + 1, "").sums(influence)
-        cov, method = totals.T @ totals * (df + 1) / df, f"clustered ({df + 1:,} clusters), CR1"
-    errors, is_perfect = np.sqrt(cov.diagonal()), np.isin(areas, [0, 1])
-
-    if clusters is not None:  # where the classes are apart, the rows of a cluster may be as one
+        cov, df, method = clustered_covariance(influence, clusters)
+        # Where the classes are apart, the rows of a cluster may be as one.
         m, n = (len(np.unique(clusters[rows])) for rows in (is_positive, ~is_positive))
+    errors, is_perfect = np.sqrt(cov.diagonal()), np.isin(areas, [0, 1])
 
     def limits(level: float) -> tuple[Array, Array]:
         z = critical_value(level, df)

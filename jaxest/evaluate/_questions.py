@@ -7,7 +7,10 @@ import narwhals as nw
 import numpy as np
 
 from jaxest._arrays import Array, PyTree
+from jaxest._inference.covariances import ClusterSandwich
+from jaxest._inference.evidence import Evidence
 from jaxest._inputs.columns import Column
+from jaxest._inputs.sampling import Clusters, Sampling
 from jaxest._inputs.vectors import aligned, codes_of
 
 
@@ -44,3 +47,13 @@ class Questions(NamedTuple):
     @property
     def clusters(self) -> Array | None:
         return None if "cluster" not in self.beside else codes_of(self.beside["cluster"])[0][0]
+
+
+def clustered_covariance(influence: Array, codes: Array) -> tuple[Array, int, str]:
+    """CR1 from each question's centred influence, with its degrees of freedom and its description."""
+    (n, k), clusters = influence.shape, Clusters.of(codes, "cluster")
+    if clusters.size < 2:
+        raise ValueError("One cluster of questions says nothing of the error. More are needed.")
+    sampling = Sampling(np.ones(n), (clusters,), kept=None, supplied=n, weighting=None)
+    meat = ClusterSandwich("CR1").meat(Evidence(lambda: influence, k, k), sampling)
+    return meat.matrix, clusters.size - 1, f"clustered ({clusters.size:,} clusters), CR1"

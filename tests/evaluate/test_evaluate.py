@@ -214,3 +214,14 @@ def test_a_clustered_auc_gains_nothing_from_repeated_rows():
     thrice = evaluate.auc(SICK.to_numpy()[rows], PIMA.glu.to_numpy()[rows], cluster=rows)
     assert_allclose([thrice.params, thrice.se], [once.params, once.se], 5e-3)
     assert thrice.df == len(SICK) - 1
+
+
+def test_a_clustered_auc_equals_statsmodels_on_its_pseudo_values():
+    beats = (np.sign(np.subtract.outer(*(PIMA.glu[rows].to_numpy() for rows in (SICK, ~SICK)))) + 1) / 2
+    influence = np.empty(len(SICK))
+    for rows, placements in [(SICK, beats.mean(1)), (~SICK, beats.mean(0))]:
+        influence[rows] = (placements - beats.mean()) / rows.mean()
+    peer = sm.OLS(beats.mean() + influence, np.ones(len(SICK))).fit(
+        cov_type="cluster", cov_kwds={"groups": PIMA.age}, use_t=True
+    )
+    assert_allclose(evaluate.auc(SICK, PIMA.glu, cluster=PIMA.age).conf_int(), peer.conf_int())
