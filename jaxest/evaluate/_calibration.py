@@ -12,6 +12,7 @@ from jaxest._inference.covariances import Cluster
 from jaxest._inference.proportions import wilson
 from jaxest._inference.reference import critical_value
 from jaxest._inputs.declarations import positive
+from jaxest._inputs.limits import check_room
 from jaxest._inputs.vectors import numbers, require_rows
 from jaxest._inputs.wording import check_count, check_level, rows_phrase
 from jaxest._report import plots
@@ -19,7 +20,7 @@ from jaxest._results.estimate import Estimate
 from jaxest._results.exact import Exact, Method, state_of
 from jaxest._results.fit import Fit
 from jaxest._tracing.scope import float64
-from jaxest.evaluate._questions import Questions
+from jaxest.evaluate._questions import Questions, clustered_covariance
 from jaxest.evaluate._scores import means
 
 _DRAWS = 20_000
@@ -107,44 +108,52 @@ class Calibration(Exact):
 
 
 @float64
-def calibration(labels: Any, probabilities: Any = None, *, logits: Any = None, bins: int = 15) -> Calibration:
+def calibration(
+    labels: Any, probabilities: Any = None, *, logits: Any = None, bins: int = 15, cluster: Any = None
+) -> Calibration:
     """The mean gap between confidence and accuracy, over equal bins of the top class's probability.
 
     Chance alone makes that gap positive. So the lower limit takes off as much as chance could add, and the
-    test is of perfect calibration. The arguments are as for `cross_entropy`.
+    test is of perfect calibration. The arguments are as for `cross_entropy`. With `cluster`, the bins' gaps
+    have their CR1 covariance, with no less variance than independent, calibrated questions would give.
 
     >>> import jaxest as jx
     >>> print(f"{jx.evaluate.calibration([1, 0, 1, 0], [0.9, 0.9, 0.9, 0.9]).params:.2f}")
     0.40
     """
     check_count("bins", bins)
-    codes, log_p, _ = _read(labels, probabilities, logits)
+    codes, log_p, rows = _read(labels, probabilities, logits, cluster)
     confidence, is_right, n = np.exp(log_p.max(1)), log_p.argmax(1) == codes, len(codes)
     # A confidence on an edge, such as 0.8, must not move with the rounding of its logarithm.
     place = np.unique(np.ceil(confidence * bins - 1e-9), return_inverse=True)[1]
     count, misses = np.bincount(place), is_right - confidence
     gaps, ideal = np.bincount(place, misses), np.bincount(place, confidence * (1 - confidence))
-    error, variance = abs(gaps).sum() / n, np.var(np.where(gaps < 0, -1, 1)[place] * misses) / n
-    spread = np.maximum(np.bincount(place, misses**2) - gaps**2 / count, ideal)
-    noise = abs(np.random.default_rng(0).standard_normal((_DRAWS, len(count)))) / n
+    error, signs, errors = abs(gaps).sum() / n, np.where(gaps < 0, -1, 1), "with each bin's sign held"
+    if (clusters := rows.clusters) is None:
+        variance, df, sizes = np.var(signs[place] * misses) / n, np.inf, count
+        cov = np.diag(np.maximum(np.bincount(place, misses**2) - gaps**2 / count, ideal))
+        null_cov = np.diag(ideal)
+    else:
+        check_room(n * len(count), f"The influences on {len(count):,} bins", "Use fewer bins=.")
+        influence = np.where(place[:, None] == np.arange(len(count)), misses[:, None], 0) - gaps / n
+        cov, df, method = clustered_covariance(influence, clusters)
+        variance, errors = signs @ cov @ signs / n**2, f"{method}, {errors}"
+        cov = null_cov = cov + np.diag((ideal - cov.diagonal()).clip(0))
+        # For the diagram: the independent questions that would give each bin's variance, or one a cluster.
+        least = np.bincount(np.unique(clusters * len(count) + place) % len(count))
+        sizes = np.maximum(count * ideal / cov.diagonal().clip(1e-300), least)
 
     def limits(level: float) -> tuple[Array, Array]:
-        chance = np.quantile(noise @ spread**0.5, (1 + level) / 2)
-        return max(error - chance, 0), min(error + critical_value(level, np.inf) * spread.sum() ** 0.5 / n, 1)
+        chance = np.quantile(_chance_gaps(cov, df), (1 + level) / 2) / n
+        reach = critical_value(level, df) * abs(cov).sum() ** 0.5 / n  # whatever the gaps' true signs
+        return max(error - chance, 0), min(error + reach, 1)
 
     def test(null: Array) -> tuple[Array, Array]:
         if null.any():
             raise ValueError("Only an error of 0 is tested. See whether .conf_int() holds any other.")
-        return np.nan, (1 + (noise @ ideal**0.5 >= error).sum()) / (1 + _DRAWS)
+        return np.nan, (1 + (_chance_gaps(null_cov, df) / n >= error).sum()) / (1 + _DRAWS)
 
-    state = state_of(
-        error,
-        variance,
-        f"Expected calibration error, in {bins} bins",
-        "with each bin's sign held",
-        0.0,
-        label="error",
-    )
+    state = state_of(error, variance, f"Expected calibration error, in {bins} bins", errors, 0.0, df, "error")
     found = Calibration(
         state,
         Method(
@@ -154,8 +163,16 @@ def calibration(labels: Any, probabilities: Any = None, *, logits: Any = None, b
             test,
         ),
     )
-    found._bins = np.bincount(place, confidence) / count, np.bincount(place, is_right) / count, count
+    found._bins = np.bincount(place, confidence) / count, np.bincount(place, is_right) / count, sizes
     return found
+
+
+def _chance_gaps(cov: Array, df: float) -> Array:
+    """Draws of the summed sizes of gaps that have mean 0, and are normal or t."""
+    rng, (values, vectors) = np.random.default_rng(0), np.linalg.eigh(cov)
+    # With the symmetric root, the draws do not jump with the eigenvectors' signs or order.
+    gaps = rng.standard_normal((_DRAWS, len(cov))) @ ((vectors * values.clip(0) ** 0.5) @ vectors.T)
+    return abs(gaps).sum(1) / (1 if df == np.inf else np.sqrt(rng.chisquare(df, _DRAWS) / df))
 
 
 @float64

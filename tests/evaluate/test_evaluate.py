@@ -173,6 +173,30 @@ def test_the_calibration_interval_covers_and_its_test_holds_its_level(shortfall)
     assert rejected > 0.95 if shortfall else 0.05 < rejected < 0.15
 
 
+def test_a_clustered_calibration_error_in_one_bin_is_statsmodels_clustered_mean():
+    groups = np.arange(300) // 5
+    right = np.random.default_rng(0).random(60)[groups] < 0.6
+    found = evaluate.calibration(right, np.full(300, 0.85), cluster=groups)
+    peer = sm.OLS(0.85 - right, np.ones(300)).fit(cov_type="cluster", cov_kwds={"groups": groups}, use_t=True)
+    assert_allclose([found.params, found.se, found.df], [*peer.params, *peer.bse, 59])
+    assert_allclose(found.conf_int()[0, 1], peer.conf_int()[0, 1])
+    assert "60 clusters" in str(found)
+    bar = found.plot().collections[0].get_segments()[0][:, 1]
+    assert_allclose(bar, sm.stats.proportion_confint(right.sum() / 5, 60, method="wilson"))
+
+
+@pytest.mark.parametrize("shortfall", [0, 0.25])
+def test_a_clustered_calibration_covers_and_holds_its_level(shortfall):
+    rng, groups = np.random.default_rng(0), np.arange(1000) // 10
+    rows = pd.concat(
+        evaluate.calibration(rng.random(100)[groups] < p - shortfall, p, bins=5, cluster=groups).summary(0.9)
+        for p in rng.uniform(0.6, 1, (200, 1000))
+    )
+    assert ((rows.conf_low <= shortfall) & (shortfall <= rows.conf_high)).mean() >= 0.88
+    rejected = (rows.p_value < 0.1).mean()
+    assert rejected > 0.95 if shortfall else 0.02 < rejected < 0.15
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
