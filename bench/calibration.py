@@ -268,6 +268,42 @@ def evaluation_case(n):
     return functools.partial(normals, count=4, n=n), methods, 0.0, truths
 
 
+def held_out_case(n):
+    """The truth is the expected loss on a new row, after a fit to nine tenths of the data."""
+
+    def methods(data):
+        return {"ten folds": jx.nls(line, LINE, data, response="y").cross_validate(loss=squared_error)}
+
+    def squared_error(p, row):
+        return (row["y"] - line(p, row)) ** 2
+
+    return least_squares_case(n)[0], methods, 1 + 2 / (0.9 * n - 3), {}
+
+
+def sampler_case(n):
+    def methods(data):
+        fit = jx.posterior(logit, LINE, data, prior=lambda p: norm.logpdf(p["b"], 0, 2.5))
+        low, high = fit.sample(chains=1, warmup=100, progress=False).conf_int()[1]
+        return {"NUTS, as a test": 1.0 * (low <= 1 <= high)}
+
+    return functools.partial(binary, n=n), methods, 1.0, {}
+
+
+def ranking_case(n):
+    ratings = np.array([-1.0, -0.5, 0.0, 0.5, 1.0])
+    first, second = (np.resize(side, n) for side in np.triu_indices(len(ratings), 1))
+
+    def methods(data):
+        luck, label, guess = np.asarray(data)
+        won = special.ndtr(luck) < special.expit(ratings[first] - ratings[second])
+        return {
+            "Bradley-Terry": jx.evaluate.bradley_terry(first, second, won).delta(lambda r: r["4"]),
+            "F1": jx.evaluate.f1(1 * (label > 0), 1 * (label + guess > 0), replicates=999, progress=False),
+        }
+
+    return functools.partial(normals, count=3, n=n), methods, 1.0, {"F1": 0.75}
+
+
 LARGE = {
     "logit, 500 rows": lambda: logit_case(500),
     "logit, 2,000 rows": lambda: information_case(2000),
@@ -286,6 +322,9 @@ LARGE = {
     "bootstrap of a skewed mean, 300 rows": lambda: skewed_mean_case(300),
     "`jx.classical`, 500 rows": lambda: classical_case(500),
     "`jx.evaluate`, 2,000 questions": lambda: evaluation_case(2000),
+    "`jx.evaluate`, 500 contests or labels": lambda: ranking_case(500),
+    "cross-validation, 1,000 rows": lambda: held_out_case(1000),
+    "posterior draws of a logit, 200 rows": lambda: sampler_case(200),
 }
 SMALL = {
     "logit, 30 rows": lambda: logit_case(30),

@@ -146,7 +146,8 @@ def calibration(
     def limits(level: float) -> tuple[Array, Array]:
         chance = np.quantile(_chance_gaps(cov, df), (1 + level) / 2) / n
         reach = critical_value(level, df) * abs(cov).sum() ** 0.5 / n  # whatever the gaps' true signs
-        return max(error - chance, 0), min(error + reach, 1)
+        unseen = wilson(0.0, n if clusters is None else df + 1, level)[1] if not cov.any() else 0.0
+        return max(error - chance, 0), min(error + max(reach, unseen), 1)
 
     def test(null: Array) -> tuple[Array, Array]:
         if null.any():

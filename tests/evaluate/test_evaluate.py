@@ -249,3 +249,7 @@ def test_a_clustered_auc_equals_statsmodels_on_its_pseudo_values():
         cov_type="cluster", cov_kwds={"groups": PIMA.age}, use_t=True
     )
     assert_allclose(evaluate.auc(SICK, PIMA.glu, cluster=PIMA.age).conf_int(), peer.conf_int())
+
+
+def test_answers_that_are_all_sure_and_right_leave_room_for_error():
+    assert_allclose(jx.evaluate.calibration([1] * 20, [1.0] * 20).conf_int(), [[0, 1 - 0.838875]], atol=1e-6)
