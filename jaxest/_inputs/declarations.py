@@ -49,8 +49,10 @@ def bounded(x: Any, low: Any = None, high: Any = None) -> Declared:
     An end that is None or infinite is open. The estimate may reach a bound; the start must be inside.
     """
     inner = declared(x)
-    low = inner.low if low is None else np.fmax(inner.low, aligned(low, inner).astype(np.float64))
-    high = inner.high if high is None else np.fmin(inner.high, aligned(high, inner).astype(np.float64))
+    low = inner.low if low is None else np.fmax(inner.low, matched_by_label(low, inner).astype(np.float64))
+    high = (
+        inner.high if high is None else np.fmin(inner.high, matched_by_label(high, inner).astype(np.float64))
+    )
     return dataclasses.replace(inner, low=low, high=high)
 
 
@@ -78,7 +80,7 @@ def fixed(x: Any, where: Any = True) -> Declared:
     {'beta': array([1., 2.])}
     """
     inner = declared(x)
-    mask = aligned(where, inner)
+    mask = matched_by_label(where, inner)
     if mask.dtype != bool:
         raise TypeError(f"jx.fixed takes where= as True and False for each entry, not {where!r}.")
     return dataclasses.replace(inner, fixed=inner.fixed | mask)
@@ -131,8 +133,8 @@ def with_entries(given: Declared, labels: list[Any]) -> Declared:
     )
 
 
-def aligned(values: Any, inner: Declared) -> Array:
-    """A series is matched to labelled entries by label."""
+def matched_by_label(values: Any, inner: Declared) -> Array:
+    """As an array. A series is put in the order of the entries' labels, if they have any."""
     if nw.dependencies.is_pandas_series(values) and inner.per is not None:
         raise TypeError("A series cannot be matched to jx.per before the data are read. Pass an array.")
     if not nw.dependencies.is_pandas_series(values) or inner.labels is None:

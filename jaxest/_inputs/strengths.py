@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxest._arrays import Array, PyTree, is_traced, namespace
-from jaxest._inputs.declarations import aligned
+from jaxest._inputs.declarations import matched_by_label
 from jaxest._inputs.layout import Leaf
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.trees import flatten
@@ -15,11 +15,7 @@ from jaxest._inputs.wording import suggestion
 def read_strengths(parameters: Parameters, given: PyTree, option: str) -> Array | None:
     """One for each free entry, or None if all are zero."""
     leaves = parameters.layout.leaves
-    arrays = {leaf.path for leaf in leaves if leaf.shape}
-    by_path = dict(flatten(given)[1])
-    for path in arrays:  # a list stands for an array
-        if own := [p for p in by_path if p.startswith(path + "[")]:
-            by_path[path] = namespace(given).array([by_path.pop(p) for p in own])
+    by_path = _by_path(given, {leaf.path for leaf in leaves if leaf.shape})
     for path in by_path:
         if not any(_covers(path, leaf) for leaf in leaves):
             raise ValueError(
@@ -29,9 +25,8 @@ def read_strengths(parameters: Parameters, given: PyTree, option: str) -> Array 
     parts = []
     for leaf, item in zip(leaves, parameters.declarations):
         value: Array = next((value for path, value in by_path.items() if _covers(path, leaf)), 0.0)
-        value = (
-            value if is_traced(value) else aligned(value, dataclasses.replace(item, per=None)).astype(float)
-        )
+        if not is_traced(value):
+            value = matched_by_label(value, dataclasses.replace(item, per=None)).astype(float)
         title = f"{option}= for `{Leaf(leaf.path, ()).labels()[0]}`"
         if np.shape(value) not in ((), leaf.shape, (np.prod(leaf.shape),)):
             raise ValueError(f"{title} has shape {np.shape(value)}. Give one number, or shape {leaf.shape}.")
@@ -45,6 +40,18 @@ def read_strengths(parameters: Parameters, given: PyTree, option: str) -> Array 
         parts.append(listed[~np.array(leaf.fixed)] if leaf.fixed else listed)
     strengths = namespace(parts).concatenate(parts)
     return strengths if is_traced(strengths) or strengths.any() else None
+
+
+def _by_path(given: PyTree, arrays: set[str], path: str = "") -> dict[str, Array]:
+    """A list stands for an array where init has one, and is a pytree elsewhere."""
+    if path in arrays and isinstance(given, list | tuple):
+        return {path: namespace(given).array(given)}
+    found = {}
+    for own, item in flatten(given, lambda node: node is not given and isinstance(node, list | tuple), path)[
+        1
+    ]:
+        found |= _by_path(item, arrays, own) if isinstance(item, list | tuple) else {own: item}
+    return found
 
 
 def _covers(path: str, leaf: Leaf) -> bool:

@@ -108,6 +108,15 @@ def test_a_free_scale_bounds_and_strengths_by_entry():
     assert (excess < 1e-7).all() and (p["beta"] == 0).sum() > 3
 
 
+def test_strengths_reach_the_entries_that_they_name():
+    data = {"x": np.sqrt(2) * np.eye(2), "y": np.sqrt(2) * np.array([3.0, 3.0])}
+    init = {"const": jx.fixed(0.0), "beta": jx.named(np.zeros(2), ["a", "b"])}
+    for strengths in ([0.0, 1.0], (0, 1), pd.Series({"b": 1.0, "a": 0.0})):
+        assert_allclose(jx.penalized(linear, init, data, l1={"beta": strengths}).flat, [3, 2])
+    with pytest.raises(ValueError, match=r"names 'beta\[b\]', which is not a leaf"):
+        jx.penalized(linear, init, data, l1={"beta[b]": 1.0, "beta[a]": 0.0})
+
+
 @functools.cache
 def pima_path():
     return fitted(logit, PIMA, 1.0).path(15).cross_validate(5)
