@@ -1,5 +1,6 @@
 """Fits of the same data, ranked."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ def compare(
     `description_length` is in bits: half the BIC, or minus the log evidence. With `folds`, `cv` is the mean
     held-out loss on folds that all share, and `cv_se` is the error of its gap to the best.
 
+    The likelihoods must keep their constants, and treat the same rows as censored. Neither is checked.
+
     >>> import jaxest as jx
     >>> from jax.scipy.stats import norm
     >>> def fit(sd):
@@ -46,12 +49,14 @@ def compare(
     if not isinstance(fits, Mapping) or not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
         raise TypeError('jx.compare takes a dict of fits, such as {"simple": first, "full": second}.')
     origins = [fit._require_origin("jx.compare") for fit in fits.values()]
-    for (name, fit), origin in zip(fits.items(), origins):
+    for name, fit in fits.items():
         if not fit.ok:
             raise ValueError(
                 f"The fit {name!r} failed ({fit.status}), so it cannot be compared. Mend it first."
             )
-        check_same_data(origins[0], origin)
+    # Two fits may share a column that the first does not read.
+    for one, other in itertools.combinations(origins, 2):
+        check_same_data(one, other)
     rows = {
         name: {"loglik": fit.loglik}
         | (

@@ -220,6 +220,13 @@ def test_fits_of_different_responses_are_not_ranked():
         jx.compare({side: regress(f"{side} ~ smoke", BIRTHS, "tobit") for side in ("bwt", "np.log(bwt)")})
 
 
+def test_ranked_fits_are_checked_against_more_than_the_first():
+    bare = jx.mle(lambda mean, row: -((row["age"] - mean) ** 2) / 2, 0.0, BIRTHS)
+    fits = {side: regress(f"{side} ~ smoke", BIRTHS) for side in ("bwt", "np.log(bwt)")}
+    with pytest.raises(ValueError, match="differ in the response"):
+        jx.compare({"bare": bare} | fits)
+
+
 def test_classes_get_a_probability_each():
     predicted = (
         AGAINST_R["multinomial_womenlf"]().predict({"hincome": [10, 20], "children": ["absent"] * 2}).params
