@@ -37,7 +37,7 @@ def table(results: Mapping[str, Result], format: str = "text", *, digits: int | 
     """A column for each result, with each estimate above its standard error or its profile interval.
 
     `format` is "text", "latex" or "html"; labels are escaped for it. Numbers have `digits` decimals, or as
-    many as show the error to three digits.
+    many as show the error to three digits. A p-value always has four.
 
     >>> import jaxest as jx
     >>> print(jx.table({"mine": jx.Estimate({"slope": 2.0}, 0.25)}))
@@ -58,7 +58,8 @@ def table(results: Mapping[str, Result], format: str = "text", *, digits: int | 
     ):
         raise TypeError('jx.table takes a dict of results, such as {"simple": first, "full": second}.')
     columns = [_cells(result, digits) for result in results.values()]
-    figures, sources = [_figures(result) for result in results.values()], dict[str, list[str]]()
+    figures = [_figures(result) for result in results.values()]
+    sources: dict[str, list[str]] = {}
     for name, result in results.items():
         sources.setdefault(_source(result), []).append(str(name))
     body = [
@@ -84,7 +85,9 @@ def _cells(result: Any, digits: int | None) -> dict[str, tuple[str, str]]:
     cells = {}
     for label, (value, error, statistic, p_value, low, high) in result.summary().iterrows():
         if isinstance(result, Test):
-            cells[label] = report.statistic(statistic), f"[{report.p_value(p_value)}]"
+            is_usual = digits is None or np.isnan(statistic)
+            figure = report.statistic(statistic) if is_usual else f"{statistic:z.{digits}f}"
+            cells[label] = figure, f"[{report.p_value(p_value)}]"
         elif isinstance(result, Profile):
             cells[label] = shown(value, error), f"[{shown(low, error)}, {shown(high, error)}]"
         else:

@@ -100,6 +100,11 @@ def test_table_sets_results_side_by_side():
     assert ["Observations", "189", "189"] in lines
 
 
+def test_table_gives_a_statistic_its_digits():
+    test = jx.Estimate(2.0, 0.3).test(lambda value: value)
+    assert jx.table({"zero": test}, digits=4).splitlines()[2].split() == ["Wald", "13.3333"]
+
+
 def test_table_escapes_labels(hostile):
     latex, html = (jx.table({"<i>#1": hostile}, format) for format in ("latex", "html"))
     assert r"\$a\_1 \& 50\% \textless{}b\textgreater{}\textbackslash{}input\{x\}\$ & 3.000" in latex
