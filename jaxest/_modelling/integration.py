@@ -1,6 +1,5 @@
 """A function of a row and its random effects, as one of the row alone."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from jaxest._arrays import Array, PyTree
 from jaxest._inputs.layout import split
 from jaxest._inputs.trees import flatten
 from jaxest._modelling.effects import ByFactor
+from jaxest._modelling.signatures import takes_argument
 from jaxest._modelling.terms import mean_if_distribution
 
 _NODES = {1: 200, 2: 80, 3: 32}
@@ -21,9 +21,7 @@ _SOBOL_POINTS = 2**15
 
 
 def reads_effects(fn: Any) -> bool:
-    """Whether it has a third argument, other than an option with a default."""
-    third = list(inspect.signature(fn).parameters.values())[2:3]
-    return any(p.name == "z" or (p.default is p.empty and p.kind is not p.VAR_KEYWORD) for p in third)
+    return takes_argument(fn, 2, ["z"])
 
 
 def integrated(fn: Callable, shapes: Mapping[Any, tuple[int, ...]], *, at_zero: bool) -> Callable:

@@ -1,7 +1,6 @@
 """A plain statistic, read against its data: which form of them it takes, and whether JAX may compile it."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxest._inputs.coding import Design
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._inputs.trees import flatten
+from jaxest._modelling.signatures import takes_argument
 from jaxest._modelling.whole_data import Watched, whole_data
 from jaxest._tracing.replicate import given_weights
 
@@ -25,12 +25,7 @@ def takes_weights(statistic: Callable) -> bool:
         raise TypeError(
             f"The statistic must be a function of (data) or (data, w), not {type(statistic).__name__}."
         )
-    try:
-        arguments = inspect.signature(statistic).parameters.values()
-    except ValueError:  # some built-in functions have none
-        return False
-    positional = [p for p in arguments if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return any(p.default is p.empty or p.name in ("w", "weights") for p in positional[1:2])
+    return takes_argument(statistic, 1, ("w", "weights"))
 
 
 @dataclasses.dataclass

@@ -26,7 +26,7 @@ from jaxest._results.hypotheses import IS_ZERO, Null, Tester
 from jaxest._results.nesting import SMALLER_HOLDS, nested_null
 from jaxest._results.plans import scheme_words
 from jaxest._results.resample import draws_data, read_units
-from jaxest._results.simulation import responses, with_responses
+from jaxest._results.simulation import TRUSTS_THE_MODEL, responses, with_responses
 from jaxest._results.state import State
 from jaxest._results.test import Test
 from jaxest._solving.restrictions import Surroundings, linearised, restricted_optimum, whitening
@@ -186,9 +186,7 @@ def _parametric(tester: Tester, null: State | Null, key: Array, count: int, run:
     if not is_traced(found) and (failed := failures(found.status)):
         notes.append(f"Replicates that failed count against rejection: {counted(failed)}.")
     if not trusts_the_model(origin.covariance):
-        notes.append(
-            "The draws trust the model and are independent, which the fit's own errors do not assume."
-        )
+        notes.append(TRUSTS_THE_MODEL)
     assert isinstance(truth, Optimum)
     sentence = "each on responses drawn from the restricted fit"
     return _Drawn(

@@ -22,7 +22,7 @@ from jaxest._resampling.runs import Replicator, run
 from jaxest._resampling.seeds import key_of
 from jaxest._resampling.simulations import Outcome, Simulation
 from jaxest._results.plans import skews
-from jaxest._results.simulation import responses, with_responses
+from jaxest._results.simulation import TRUSTS_THE_MODEL, responses, with_responses
 from jaxest._results.state import State
 from jaxest._sources.averaged import Averaged
 from jaxest._sources.origin import Origin, Recipe
@@ -67,9 +67,7 @@ class Regenerating:
         if not self.is_parametric:
             return "Custom", "each on data from the scheme given", notes
         if not trusts_the_model((self.recipe.model or self.origin).covariance):
-            notes.append(
-                "The draws trust the model and are independent, which the fit's own errors do not assume."
-            )
+            notes.append(TRUSTS_THE_MODEL)
         if isinstance(self.origin.source, Averaged):
             notes.append("Only the responses are drawn, so the rows' own variation is left out.")
         return "Parametric", "each on responses drawn from the fitted model", notes

@@ -14,6 +14,8 @@ from jaxest._resampling.seeds import read_seed
 from jaxest._sources.optimum import Optimum
 from jaxest._sources.origin import Origin, Source
 
+TRUSTS_THE_MODEL = "The draws trust the model and are independent, which the fit's own errors do not assume."
+
 
 def simulate(origin: Origin, source: Optimum, seed: Any) -> Any:
     table = origin.inputs.columns(".simulate()")
