@@ -18,7 +18,7 @@ from jaxest._modelling.model import Model
 from jaxest._modelling.rows import RowValues
 
 
-class Effect(NamedTuple):
+class MarginalEffect(NamedTuple):
     """Values for each contrast in turn. There are no labels if there is one."""
 
     labels: tuple[str, ...] | None
@@ -52,15 +52,15 @@ class Scenario:
         labels = tuple(",".join(f"{name}={_shown(cell[name])}" for name in listed) for cell in cells)
         return labels if listed else None, [self._with(cell) for cell in cells]
 
-    def effect(self, name: Any, levels: list[Any] | None) -> Effect:
+    def effect(self, name: Any, levels: list[Any] | None) -> MarginalEffect:
         """The slope in a column, or else each level's contrast with the first."""
         if levels is None:
             slopes = dataclasses.replace(self.values(), tangents=self._tangents(name))
-            return Effect(None, [dataclasses.replace(slopes, unless=self._if_two_valued(name))])
+            return MarginalEffect(None, [dataclasses.replace(slopes, unless=self._if_two_valued(name))])
         first, *others = (self._with({name: level}).values() for level in levels)
         labels = contrast_labels(levels)
         contrasts = [dataclasses.replace(other, baseline=first.columns) for other in others]
-        return Effect(labels if len(labels) > 1 else None, contrasts)
+        return MarginalEffect(labels if len(labels) > 1 else None, contrasts)
 
     def levels(self, name: Any) -> list[Any] | None:
         """Those of a categorical or two-valued column, with the reference first."""

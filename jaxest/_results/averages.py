@@ -19,7 +19,7 @@ from jaxest._inputs.trees import Structure
 from jaxest._inputs.wording import check_choice, quoted, rows_phrase
 from jaxest._modelling.functions import along_columns
 from jaxest._modelling.rows import Means, RowValues, check_padding, read_row_function
-from jaxest._modelling.scenarios import Effect, Scenario, contrast_labels
+from jaxest._modelling.scenarios import MarginalEffect, Scenario, contrast_labels
 from jaxest._results.prediction import gaps
 from jaxest._results.state import State
 from jaxest._solving.verdict import CONVERGED
@@ -49,7 +49,7 @@ def average(
     check_padding(model.on(grid[0].columns), sampling, state.linear.flat)
 
     if columns is None:
-        effects = {None: [Effect(None, [scenario.values()]) for scenario in grid]}
+        effects = {None: [MarginalEffect(None, [scenario.values()]) for scenario in grid]}
     else:
         levels = {
             name: observed.levels(name)
@@ -171,7 +171,7 @@ def _cells(table: Table, by: Any, sampling: Sampling, values: RowValues) -> tupl
 
 
 def _arranged(
-    effects: dict[Any, list[Effect]], value: Layout, at: Labels, by: Labels, cells: int
+    effects: dict[Any, list[MarginalEffect]], value: Layout, at: Labels, by: Labels, cells: int
 ) -> tuple[Layout, Array]:
     """A leaf for each column and value, whose axes are the contrasts, `at`, `by` and the value's own."""
     counts = [sum(len(effect.values) for effect in own) for own in effects.values()]

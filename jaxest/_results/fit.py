@@ -13,7 +13,8 @@ from jaxest._results.averages import average
 from jaxest._results.bootstrap_tests import bootstrap_test
 from jaxest._results.cross_validation import cross_validate
 from jaxest._results.estimate import Estimate
-from jaxest._results.hypotheses import Tester, information_test
+from jaxest._results.hypotheses import Tester
+from jaxest._results.information_test import information_test
 from jaxest._results.nesting import nested_test
 from jaxest._results.prediction import Prediction, predict, rows_to_predict
 from jaxest._results.profile import Profile

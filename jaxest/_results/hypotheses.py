@@ -1,4 +1,4 @@
-"""Tests on an estimate: Wald's, and on a fit the likelihood ratio, the score and the information matrix."""
+"""Tests of restrictions: Wald's, and on a fit the likelihood ratio and the score."""
 
 import contextlib
 import dataclasses
@@ -9,11 +9,8 @@ import numpy as np
 
 from jaxest._arrays import Array, choose, is_traced, namespace, norm
 from jaxest._inference import wald
-from jaxest._inference.covariances import ClusterSandwich, Meat, Sandwich, reference_df, trusts_the_model
+from jaxest._inference.covariances import Meat, reference_df, trusts_the_model
 from jaxest._inference.evidence import ModelEvidence
-from jaxest._inference.hac import HAC
-from jaxest._inference.information_test import MOST_PARAMETERS, entry_test, trace_test
-from jaxest._inference.laws import Density
 from jaxest._inference.linearisation import Linearisation
 from jaxest._inference.restricted_tests import bounds_under_null, design_effects, ratio_test, score_test
 from jaxest._inference.weighting import inverse_root
@@ -223,29 +220,3 @@ class AtNull(NamedTuple):
     factor: Array
     """The restrictions' derivatives."""
     gradient: Array
-
-
-def information_test(origin: Origin, source: Optimum) -> Test:
-    origin.sampling.require_units("The information-matrix test")
-    if "likelihood" not in source.offers or source.status != CONVERGED or source.at_kink.any():
-        raise ValueError("The information-matrix test needs a regular fit from jx.mle, with no extra term.")
-    evidence, sampling, covariance = source.evidence(origin.sampling), origin.sampling, origin.covariance
-    is_dependent = bool(sampling.clusters) or isinstance(covariance, HAC)
-    if (
-        isinstance(source.law, Density)
-        and evidence.size <= MOST_PARAMETERS
-        and not is_dependent
-        and sampling.weighting != "prob"
-    ):
-        outcome, note = entry_test(evidence), "Of every entry, with their covariance under the fitted model."
-    else:
-        kind = (
-            ClusterSandwich("CR1") if sampling.clusters else covariance if is_dependent else Sandwich("HC0")
-        )
-        outcome = trace_test(evidence, kind, reference_df(sampling, evidence))
-        note = "Of the trace of the outer product times the inverse information, on the log scale."
-    if outcome.df == 0:
-        raise ValueError(
-            "The two matrices are equal whatever the data, as in a saturated model: there is nothing to test."
-        )
-    return Test(outcome, "Information-matrix", "the model is correctly specified", (note,))
