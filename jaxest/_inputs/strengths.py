@@ -46,7 +46,7 @@ def _by_path(given: PyTree, arrays: set[str], path: str = "") -> dict[str, Array
     """A list stands for an array where init has one, and is a pytree elsewhere."""
     if path in arrays and isinstance(given, list | tuple):
         return {path: namespace(given).array(given)}
-    found = {}
+    found: dict[str, Array] = {}
     for own, item in flatten(given, lambda node: node is not given and isinstance(node, list | tuple), path)[
         1
     ]:
