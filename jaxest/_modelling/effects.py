@@ -91,9 +91,8 @@ def factor_labels(table: Table, name: Any) -> Column:
     if any(column.traced for column in columns):
         raise TypeError("The combinations of several columns need concrete labels. Close over them.")
     codes = np.stack([column.codes(column.levels()) for column in columns], 1)
-    found, inverse = np.unique(
-        codes[is_known := ~np.isnan(codes).any(1)].astype(int), axis=0, return_inverse=True
-    )
+    is_known = ~np.isnan(codes).any(1)
+    found, inverse = np.unique(codes[is_known].astype(int), axis=0, return_inverse=True)
     levels, joined = [column.levels() for column in columns], np.full(len(codes), -1)
     joined[is_known] = inverse
     labels = [":".join(str(own[i]) for own, i in zip(levels, combination)) for combination in found]

@@ -34,9 +34,8 @@ _CHUNK_COST = 4
 def marginalised(nodes: int, setup: Setup) -> tuple[Problem, Sampling]:
     (piece,) = setup.pieces
     positions = {column.factor: i for i, column in enumerate(piece.model.used) if isinstance(column, Effect)}
-    groupings = dict(
-        zip((Random(name, shape, positions[name]) for name, shape in piece.part.random), _groupings(setup))
-    )
+    declared = [Random(name, shape, positions[name]) for name, shape in piece.part.random]
+    groupings = dict(zip(declared, _groupings(setup)))
     chain = _chain(groupings)
     factors = (*chain, *(own for own in groupings if own not in chain))
     hierarchy, innermost = _hierarchy(factors, len(chain), groupings), groupings[chain[-1]]
@@ -69,10 +68,8 @@ def marginalised(nodes: int, setup: Setup) -> tuple[Problem, Sampling]:
 
 def _groupings(setup: Setup) -> list[Clusters]:
     """A row with no label, which cannot count, joins the groups of the first that has all of them."""
-    sampling, columns = (
-        setup.sampling,
-        [factor_labels(setup.table, name) for name, _ in setup.pieces[0].part.random],
-    )
+    sampling = setup.sampling
+    columns = [factor_labels(setup.table, name) for name, _ in setup.pieces[0].part.random]
     found = sampling.clustered_by(None, columns, "group=").clusters
     if is_traced(found):
         if len(found) > 1:
@@ -111,10 +108,8 @@ def _chain(groupings: dict[Random, Clusters]) -> list[Random]:
 def _hierarchy(factors: Sequence[Random], nested: int, groupings: dict[Random, Clusters]) -> Hierarchy:
     parents: list[Clusters | None] = []
     for i, own in enumerate(factors[:nested]):
-        parents += [
-            _parents(groupings[own], groupings[factors[i - 1]]) if i else None,
-            *[None] * (own.size - 1),
-        ]
+        parents.append(_parents(groupings[own], groupings[factors[i - 1]]) if i else None)
+        parents += [None] * (own.size - 1)
     places, size = [], 0
     for own in factors[nested:]:
         places += [size + groupings[own].codes * own.size + j for j in range(own.size)]
@@ -180,9 +175,8 @@ def _units(rows: Sampling, outermost: Clusters | None) -> Sampling:
             raise ValueError(
                 "These weights are for independent units, which crossed effects do not leave. Drop them."
             )
-        unit_weights, differs = (_shared_compiled if is_traced(weights) else _shared)(
-            grouping, weights, sizes
-        )
+        shared = _shared_compiled if is_traced(weights) else _shared
+        unit_weights, differs = shared(grouping, weights, sizes)
         if not is_traced(differs) and differs.any():
             raise ValueError(
                 f"The weights differ within a group of {grouping.name}, in "

@@ -63,12 +63,8 @@ class _Call:
                     f"With no init the model must be NumPyro's, but the data lack its {listing(lacking)}."
                 )
             return None
-        return cls(
-            model,
-            named,
-            bool(lacking),
-            tuple(n for n, p in free.items() if p.default is None and n not in named),
-        )
+        absent = tuple(n for n, p in free.items() if p.default is None and n not in named)
+        return cls(model, named, bool(lacking), absent)
 
     def __call__(self, data: Any) -> Any:
         return self.model(data) if self.takes_all else self.model(**{name: data[name] for name in self.named})
@@ -122,9 +118,8 @@ def read_numpyro(
         return Adapted(loglik, init, data, options, extra)
 
     # The model keeps the data as its own. The rows that stand in for them only count the observations.
-    count = max(
-        n, sum(len(first[name]["value"]) for name in in_terms if np.size(first[name]["value"]) > 1), 1
-    )
+    values = [first[name]["value"] for name in in_terms]
+    count = max(n, sum(len(value) for value in values if np.size(value) > 1), 1)
 
     def total(params: PyTree, _: Any) -> Array:
         with jax.ensure_compile_time_eval():
@@ -155,9 +150,8 @@ def _refuse_absent_responses(call: _Call, table: Table, sites: Sites, whole: PyT
     """A misspelt response is None, which makes its site a parameter for each row."""
     latent = [name for name, site in sites.items() if is_parameter(site) and n in np.shape(site["value"])]
     for name in call.absent if latent else ():
-        probe = dataclasses.replace(
-            call, model=functools.partial(call.model, **{name: (marker := np.ones(n))})
-        )
+        marker = np.ones(n)
+        probe = dataclasses.replace(call, model=functools.partial(call.model, **{name: marker}))
         try:
             values = [site["value"] for site in observed(run(functools.partial(probe, whole), None)).values()]
         except Exception:  # it is a setting
@@ -181,16 +175,9 @@ def _complete_rows(table: Table, named: tuple[str, ...], stand_in: int) -> tuple
             column.name, np.where(gaps, column.floats[gaps.argmin()].T[..., None], column.floats.T).T
         )
 
-    table = table.with_columns({name: filled(table.raw[name]) for name in named or table.raw})
-    n = max(
-        (
-            column.shape[0]
-            for name, column in table.raw.items()
-            if column.shape and name in (named or table.raw)
-        ),
-        default=0,
-    )
-    return whole_data(table, Sampling(np.ones(n), (), None, n, None), jnp), n
+    columns = {name: filled(table.raw[name]) for name in named or table.raw}
+    n = max((column.shape[0] for column in columns.values() if column.shape), default=0)
+    return whole_data(table.with_columns(columns), Sampling(np.ones(n), (), None, n, None), jnp), n
 
 
 def _kept_rows(table: Table, n: int, read: Collection[Any], missing: Any) -> PyTree:

@@ -87,10 +87,8 @@ class Rows:
         rows = np.unique(np.linspace(0, self.n - 1, _MOST_CHECKED).astype(int))
 
         def both(params: PyTree) -> tuple[Array, Array]:
-            alone = jax.vmap(lambda i: self.term(params, self._changed(whole, lambda column: column[i])))(
-                rows
-            )
-            return alone, self.terms(params, whole)[rows]
+            alone = jax.vmap(lambda i: self.term(params, self._changed(whole, lambda column: column[i])))
+            return alone(rows), self.terms(params, whole)[rows]
 
         try:
             alone, among_all = jax.jit(both)(params)

@@ -123,10 +123,9 @@ def _declaration(support: Any, other: Any, shape: tuple[int, ...], name: str) ->
             f"The prior of {name!r} has the support {support}, which no declaration matches. Sample a "
             "correlation matrix with LKJ in place of its Cholesky factor, or write the log-likelihood."
         )
-    low, high = [
-        np.where(
-            np.equal(getattr(support, end, far), getattr(other, end, far)), getattr(support, end, far), far
-        )
-        for end, far in (("lower_bound", -np.inf), ("upper_bound", np.inf))
-    ]
-    return Declared(value, low, high)
+
+    def steady(end: str, far: float) -> Array:
+        here, there = getattr(support, end, far), getattr(other, end, far)
+        return np.where(np.equal(here, there), here, far)
+
+    return Declared(value, steady("lower_bound", -np.inf), steady("upper_bound", np.inf))

@@ -45,7 +45,9 @@ class Scenario:
         choices, listed = {}, list[Any]()
         for name, given in (at or {}).items():
             is_list = np.ndim(given) >= len(self._column(name, "at=").shape)
-            choices[name], listed = list(given) if is_list else [given], listed + [name] * is_list
+            choices[name] = list(given) if is_list else [given]
+            if is_list:
+                listed.append(name)
             if not choices[name]:
                 raise ValueError(f"at= has no values for {name!r}. Give it some.")
         cells = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]

@@ -51,10 +51,8 @@ def average(
     if columns is None:
         effects = {None: [MarginalEffect(None, [scenario.values()]) for scenario in grid]}
     else:
-        levels = {
-            name: observed.levels(name)
-            for name in (columns if isinstance(columns, list | tuple) else [columns])
-        }
+        names = columns if isinstance(columns, list | tuple) else [columns]
+        levels = {name: observed.levels(name) for name in names}
         effects = {name: [scenario.effect(name, own) for scenario in grid] for name, own in levels.items()}
     scenarios = tuple(values for own in effects.values() for effect in own for values in effect.values)
     if not scenarios:
@@ -97,9 +95,8 @@ def average(
 
 def _is_rough(means: Means, fit: Linearisation, linear: Linearisation) -> Array:
     """Which means jump as the parameters move by a standard error, as a share above a threshold does."""
-    draws = eigen_root(fit.meat.matrix) @ np.random.default_rng(0).choice(
-        [-1.0, 1.0], (len(fit.meat.matrix), 6)
-    )
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(fit.meat.matrix), 6))
+    draws = eigen_root(fit.meat.matrix) @ signs
 
     def along(direction: Array, t: float) -> tuple[Array, Array]:
         found, slopes = along_columns(means, fit.flat + t * direction, direction[:, None])
@@ -129,9 +126,8 @@ def _sampled(fixed: State, origin: Origin, recipe: Recipe | None, flat: Array, t
         dataclasses.replace(origin.inputs, recipe=recipe, is_inside=origin.inputs.is_inside or transformed()),
         InPlaceOfModel() if trusts_the_model(covariance) else covariance,
     )
-    return dataclasses.replace(
-        fixed, linear=dataclasses.replace(linear, factor=factor), maps=(), title=title
-    ).under(joint)
+    widened = dataclasses.replace(linear, factor=factor)
+    return dataclasses.replace(fixed, linear=widened, maps=(), title=title).under(joint)
 
 
 def _cells(table: Table, by: Any, sampling: Sampling, values: RowValues) -> tuple[Labels, Clusters]:
@@ -159,15 +155,15 @@ def _cells(table: Table, by: Any, sampling: Sampling, values: RowValues) -> tupl
             sampling.groups.require_constant(
                 Clusters.of(column.labels, "").codes, f"The levels of {column.title}"
             )
-    found, inverse = np.unique(
-        np.ravel_multi_index(np.array(codes, int), [len(own) for own in levels]), return_inverse=True
-    )
-    indices = zip(*np.unravel_index(found, [len(own) for own in levels]))
+    shape = [len(own) for own in levels]
+    found, inverse = np.unique(np.ravel_multi_index(np.array(codes, int), shape), return_inverse=True)
+    indices = zip(*np.unravel_index(found, shape))
     cell_of: Array = np.zeros(len(rows), int)
     cell_of[counted] = inverse
-    return tuple(
+    labels = tuple(
         ",".join(f"{prefix}{own[i]}" for prefix, own, i in zip(prefixes, levels, cell)) for cell in indices
-    ), Clusters(cell_of, len(found), "")
+    )
+    return labels, Clusters(cell_of, len(found), "")
 
 
 def _arranged(

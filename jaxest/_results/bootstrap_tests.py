@@ -173,9 +173,8 @@ def _parametric(tester: Tester, null: State | Null, key: Array, count: int, run:
             else _restricted(larger.source, null.fn)
         )
         ratio = _ratio(larger, smaller)
-        return simulations.Outcome(
-            ratio[None], namespace(ratio).where(ratio < np.inf, CONVERGED, STALLED), ()
-        )
+        status = namespace(ratio).where(ratio < np.inf, CONVERGED, STALLED)
+        return simulations.Outcome(ratio[None], status, ())
 
     simulation = simulations.Simulation(
         lambda i: draw(jax.random.key_data(key_of(key, i))), analyse, key, hurry=False
@@ -189,9 +188,8 @@ def _parametric(tester: Tester, null: State | Null, key: Array, count: int, run:
         notes.append(TRUSTS_THE_MODEL)
     assert isinstance(truth, Optimum)
     sentence = "each on responses drawn from the restricted fit"
-    return _Drawn(
-        "Bootstrap likelihood-ratio", _ratio(origin, truth.solution), found.flat[:, 0], sentence, notes
-    )
+    observed = _ratio(origin, truth.solution)
+    return _Drawn("Bootstrap likelihood-ratio", observed, found.flat[:, 0], sentence, notes)
 
 
 def _restricted(source: Optimum, fn: Map) -> Solution:
@@ -204,6 +202,5 @@ def _ratio(larger: Origin, smaller: Solution) -> Array:
     assert isinstance(larger.source, Optimum)
     own, xp = larger.source.solution, namespace(larger.source.solution, smaller)
     failed = sum((found.status == NONFINITE) | (found.status == STALLED) for found in (own, smaller)) > 0
-    return xp.where(
-        failed, np.nan, 2 * xp.maximum(smaller.value - own.value, 0) / larger.evidence().dispersion
-    )[()]
+    ratio = 2 * xp.maximum(smaller.value - own.value, 0) / larger.evidence().dispersion
+    return xp.where(failed, np.nan, ratio)[()]

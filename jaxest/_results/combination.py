@@ -148,9 +148,8 @@ def _shared_units(origins: Sequence[Origin], names: Sequence[str]) -> tuple[Samp
         Placement(np.searchsorted(kept, own).clip(0, len(kept) - 1), np.nan_to_num(s.weights / counts[own]))
         for own, s in zip(rows, samplings)
     )
-    return Sampling(
-        counts[kept], (), kept if len(kept) < n else None, n, "freq" if is_counted else None
-    ), places
+    shared = Sampling(counts[kept], (), kept if len(kept) < n else None, n, "freq" if is_counted else None)
+    return shared, places
 
 
 def _check_same_order(first: Table, other: Table) -> None:

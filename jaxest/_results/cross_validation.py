@@ -66,13 +66,8 @@ def cross_validate(
             "levels, or use more folds."
         )
     if loss is None:
-        layout, losses = _own_losses(
-            source.uncharted.rowwise[0] if isinstance(source, Posterior) else source.uncharted.problem,
-            refits,
-            scheme,
-            rows,
-            fold,
-        )
+        problem = source.uncharted.rowwise[0] if isinstance(source, Posterior) else source.uncharted.problem
+        layout, losses = _own_losses(problem, refits, scheme, rows, fold)
     else:
         layout, losses = _given_losses(loss, state, origin, refits.flat[fold], rows)
     if (spoilt := np.unique(rows[~np.isfinite(losses).all(1)])).size:
@@ -83,29 +78,21 @@ def cross_validate(
 
     inputs = dataclasses.replace(origin.inputs, recipe=None)
     if scheme.units.share_bins:  # a row's copies differ in their folds, so each is a row of its own
-        sampling, inputs, rows = (
-            Sampling(np.ones(len(rows)), (), None, len(rows), None),
-            Inputs(None),
-            np.arange(len(rows)),
-        )
+        n = len(rows)
+        sampling, inputs, rows = Sampling(np.ones(n), (), None, n, None), Inputs(None), np.arange(n)
     by_row = Clusters(rows, len(sampling.weights), "").sums(losses)
-    mean = capture(
-        trace(
-            lambda w: jnp.append(w @ by_row / w.sum(), jnp.zeros(2)),
-            jax.ShapeDtypeStruct((len(by_row),), float),
-        )
-    )
+    weights = jax.ShapeDtypeStruct((len(by_row),), float)
+    mean = capture(trace(lambda w: jnp.append(w @ by_row / w.sum(), jnp.zeros(2)), weights))
     manner = "leaving out one" if scheme.count == scheme.units.count else f"in {scheme.count} folds"
     title = f"Held-out loss, {manner} of the {scheme.units.noun}"
     held, statistic = linearised(mean, derivatives(mean, sampling.weights), layout, sampling, title)
-    covariance: Covariance = (
-        origin.covariance
-        if _is_series(origin, sampling)
-        else ClusterSandwich("CR1")
-        if sampling.clusters
-        else Sandwich("HC1")
-    )
-    return held.under(Origin(statistic, sampling, inputs, covariance))
+    return held.under(Origin(statistic, sampling, inputs, _covariance_of_mean(origin, sampling)))
+
+
+def _covariance_of_mean(origin: Origin, sampling: Sampling) -> Covariance:
+    if _is_series(origin, sampling):
+        return origin.covariance
+    return ClusterSandwich("CR1") if sampling.clusters else Sandwich("HC1")
 
 
 def read_folds(origin: Origin, folds: Any, cluster: Any, key: Array) -> tuple[Sampling, Folds]:
@@ -147,14 +134,11 @@ def _own_losses(
     problem: Problem, refits: Refits, scheme: Folds, rows: Array, fold: Array
 ) -> tuple[Layout, Array]:
     if problem.per_row:
-        losses = to_host(_by_row(problem.model, problem.columns, refits.flat[fold], rows)) * (
-            -1 if problem.is_likelihood else 1
-        )
+        terms = to_host(_by_row(problem.model, problem.columns, refits.flat[fold], rows))
+        losses = -terms if problem.is_likelihood else terms
     else:
-        losses, members = (
-            np.empty(len(rows)),
-            np.split(np.argsort(fold, stable=True), np.bincount(fold).cumsum()[:-1]),
-        )
+        losses = np.empty(len(rows))
+        members = np.split(np.argsort(fold, stable=True), np.bincount(fold).cumsum()[:-1])
         for i, own in enumerate(members):
             losses[own] = to_host(_of_fold(problem, refits.flat[i], scheme.weights_of(i)))[rows[own]]
     is_squares = problem.residual is not None  # its terms are half squares

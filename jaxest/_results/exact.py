@@ -98,7 +98,9 @@ class Exact(Estimate):
             table["p_value"] = wald.adjusted(table["p_value"], method.adjust)
         report = descriptions.estimate_report(self._state, table)
         facts = [*report.facts[:-1], ("Intervals", method.intervals)]
-        columns = {"statistic" if name in "tz" else name: cells for name, cells in report.columns.items()}
+        columns = {
+            "statistic" if name in ("t", "z") else name: cells for name, cells in report.columns.items()
+        }
         if np.isnan(null):
             del columns["statistic"], columns["p-value"]
         else:

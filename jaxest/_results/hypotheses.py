@@ -95,19 +95,15 @@ class Tester:
 
     def bounds(self, null: Null) -> tuple[Array, Array, Array]:
         """`bounds_under_null`. A null that makes a matrix singular pins all of it."""
-        problem, (start, axes, _), parameters = (
-            self.source.problem,
-            self.around,
-            self.origin.inputs.parameters,
-        )
+        problem, parameters = self.source.problem, self.origin.inputs.parameters
+        start, axes = self.around.start, self.around.axes
         slopes = linearised(problem, null.fn, null.near, axes)[1]
         pinned, held, inwards = bounds_under_null(problem, null.x, axes, slopes)
         if parameters is None or not parameters.pivots.any():
             return pinned, held, inwards
         singular = parameters.is_singular(null.x, norm(axes, axis=1))
-        is_concerned = (
-            linearised(problem, null.fn, start, np.eye(len(start)))[1] * parameters.in_matrices
-        ).any()
+        by_coordinate = linearised(problem, null.fn, start, np.eye(len(start)))[1]
+        is_concerned = (by_coordinate * parameters.in_matrices).any()
         return pinned | (parameters.in_matrices & (is_concerned & singular.any())), held | singular, inwards
 
     def restricted(
@@ -165,19 +161,16 @@ class Tester:
                     "The restriction concerns a parameter with no error, so the ratio cannot be rescaled "
                     'by the sandwich. Use method="score".'
                 )
-            (scale, unevenness), reference = (
-                design_effects(linear),
-                wald.Restrictions.of(linear).reference(linear),
-            )
+            scale, unevenness = design_effects(linear)
+            reference = wald.Restrictions.of(linear).reference(linear)
             if not eager or abs(scale - 1) + abs(unevenness - 1) > 1e-6:
                 factor = f": the statistic is the ratio over {scale:.4g}" if eager else ""
                 notes = [*notes, f"Rescaled by the sandwich (Rao-Scott){factor}."]
             if eager and unevenness > 1 + 1e-6:
                 notes.append(f"For the p-value, it and its df are also divided by {unevenness:.4g}.")
         name = "Likelihood-ratio" if self.source.problem.is_likelihood else "Ratio"
-        return Test(
-            ratio_test(gain, count, scale, unevenness, reference, bounds), name, hypothesis, tuple(notes)
-        )
+        outcome = ratio_test(gain, count, scale, unevenness, reference, bounds)
+        return Test(outcome, name, hypothesis, tuple(notes))
 
     def at_null(self, null: Null, held: Array) -> "AtNull":
         """In coordinates where the information is the identity. `held` coordinates stay on their bounds."""
@@ -202,17 +195,14 @@ class Tester:
 
     def _step(self, null: Null, held: Array) -> Linearisation:
         """How far a scoring step from the null would move the restrictions."""
-        (evidence, factor, gradient), sampling, covariance = (
-            self.at_null(null, held),
-            self.origin.sampling,
-            self.origin.covariance,
-        )
-        own = Meat(evidence.dispersion * np.eye(len(gradient)))
-        meat, df = (
-            own if trusts_the_model(covariance) else covariance.meat(evidence, sampling),
-            reference_df(sampling, evidence),
-        )
-        return Linearisation.regular(-factor @ gradient, factor, meat).under(meat, df)
+        evidence, factor, gradient = self.at_null(null, held)
+        sampling, covariance = self.origin.sampling, self.origin.covariance
+        if trusts_the_model(covariance):
+            meat = Meat(evidence.dispersion * np.eye(len(gradient)))
+        else:
+            meat = covariance.meat(evidence, sampling)
+        step = Linearisation.regular(-factor @ gradient, factor, meat)
+        return step.under(meat, reference_df(sampling, evidence))
 
 
 class AtNull(NamedTuple):

@@ -87,18 +87,12 @@ class Modes:
     def estimate(self) -> Latent:
         marginal, linear, (modes, slopes) = self.source.marginal, self.state.linear, self._found
         leaves, values, factors, groups, loadings = [], [], [], [], []
-        scalars = split(
-            np.eye(sum(own.size for own in marginal.factors)), [own.size for own in marginal.factors]
-        )
+        sizes = [own.size for own in marginal.factors]
+        scalars = split(np.eye(sum(sizes)), sizes)
         for i, own in enumerate(marginal.factors):
             levels, order = self._labelled(i)
-            leaves.append(
-                Leaf(
-                    factor_title(own.name),
-                    (len(order), *own.shape),
-                    (tuple(levels), *[None] * len(own.shape)),
-                )
-            )
+            labels = (tuple(levels), *[None] * len(own.shape))
+            leaves.append(Leaf(factor_title(own.name), (len(order), *own.shape), labels))
             values.append(modes[i][order].ravel())
             factors.append(slopes[i][:, order].reshape(len(linear.flat), -1).T @ linear.factor)
             groups.append(np.where(np.arange(len(modes)) == i, order.repeat(own.size)[:, None], -1))
@@ -108,19 +102,14 @@ class Modes:
             xp.concatenate(values), xp.concatenate(factors), linear.meat._replace(leverages=None)
         )
         unshared = self._variances(np.concatenate(groups), np.concatenate(loadings))
-        layout = Layout(
-            Structure(tuple(own.name for own in marginal.factors), (Structure(),) * len(leaves)),
-            tuple(leaves),
-        )
+        names = tuple(own.name for own in marginal.factors)
+        layout = Layout(Structure(names, (Structure(),) * len(leaves)), tuple(leaves))
         return _latent(layout, dataclasses.replace(found, unshared=unshared))
 
     def predict(self, fn: Callable, data: Any, scale: str | None) -> Prediction:
         """The modes move with the parameters, as far as their first derivative says."""
-        factors, (modes, slopes), parameters = (
-            self.source.marginal.factors,
-            self._found,
-            self.origin.inputs.parameters,
-        )
+        factors, parameters = self.source.marginal.factors, self.origin.inputs.parameters
+        modes, slopes = self._found
         if parameters is None:
             raise ValueError(
                 "Predictions at the modes of a traced fit must be made inside its transformation."
@@ -159,10 +148,8 @@ class Modes:
             lambda params, row: at_modes(params, row, [0.0] * len(sizes), [None] * len(sizes)), scale=scale
         )
         beside = on_rows(loadings, scale=None).flat.reshape(found._state.layout.size, -1)
-        xp = namespace(beside)
-        unshared = self._variances(
-            xp.nan_to_num(beside[:, sum(sizes) :]).astype(int), beside[:, : sum(sizes)]
-        )
+        in_effects, groups = beside[:, : sum(sizes)], beside[:, sum(sizes) :]
+        unshared = self._variances(namespace(groups).nan_to_num(groups).astype(int), in_effects)
         linear = dataclasses.replace(found._state.linear, unshared=unshared)
         found._state = dataclasses.replace(found._state, linear=linear, origin=None, maps=(), errors=_ERRORS)
         return found
@@ -215,10 +202,8 @@ def _variances(
 ) -> tuple[Array, Array]:
     factor, hierarchy, nested = marginal.factor_at_modes(flat, columns), marginal.hierarchy, marginal.nested
     owners = np.repeat(np.arange(len(marginal.factors)), [own.size for own in marginal.factors])
-    links, positions = (
-        len(hierarchy.parents),
-        marginal.by_factor(hierarchy.zeros()._replace(dense=jnp.arange(hierarchy.dense_size))),
-    )
+    links = len(hierarchy.parents)
+    positions = marginal.by_factor(hierarchy.zeros()._replace(dense=jnp.arange(hierarchy.dense_size)))
 
     def one(item: tuple[Array, Array]) -> tuple[Array, Array]:
         (given, loading), path, group, strays = item, list[Array](), jnp.array(-1), jnp.array(False)
@@ -229,8 +214,7 @@ def _variances(
             if (parent := hierarchy.parents[link]) is not None:
                 group = jnp.where(group >= 0, parent.codes[group], -1)
         places = [own[given[i]] for i, own in enumerate(positions) if i >= nested]
-        return factor.variance(
-            path, list(loading[:links]), places and jnp.concatenate(places), loading[links:]
-        ), strays
+        dense = places and jnp.concatenate(places)
+        return factor.variance(path, list(loading[:links]), dense, loading[links:]), strays
 
     return jax.lax.map(one, (groups, loadings), batch_size=32 * block_length(hierarchy.dense_size + 8))

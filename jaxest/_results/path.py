@@ -129,7 +129,8 @@ class Path(Result):
                 ax, self.strengths, self._points.flat[:, shown], "strength", "estimate", labels=labels
             )
         else:
-            table, marks = (path := self._for(by)).summary(), ["cv", "cv1se"] if "cv" in by else [by]
+            path = self._for(by)
+            table, marks = path.summary(), ["cv", "cv1se"] if "cv" in by else [by]
             chosen = {name: self.strengths[path._choice(name)] for name in marks}
             ax = plots.lines(
                 ax, self.strengths, table[marks[0]].to_numpy(), "strength", _CRITERIA[by], marks=chosen
@@ -190,10 +191,8 @@ def _default_multiples(source: Penalized, problem: Problem, count: int) -> tuple
     shrunk = penalty.l1 > 0
     barrier = np.where(shrunk, 1e100, 0.0)
     null = descend(bare, barrier, Local.first(bare, barrier, np.where(shrunk, 0.0, x)))[0]
-    if (
-        not (top := (pulls(problem, null.gradient)[shrunk] / penalty.l1[shrunk]).max() / total * (1 + 1e-6))
-        > 0
-    ):
+    top = (pulls(problem, null.gradient)[shrunk] / penalty.l1[shrunk]).max() / total * (1 + 1e-6)
+    if not top > 0:
         raise ValueError(
             "With the penalised parameters at zero, the likelihood has no slope in them. Pass strengths=."
         )
@@ -208,10 +207,8 @@ def _held_out(problem: Problem, training: Array, points: Array) -> Array:
         def total(weights: Array) -> Array:
             return problem.total_and_terms(x, problem.columns, weights, problem.weights != 0)[0]
 
-        return (
-            total(problem.weights) - total(training)
-            if problem.takes_weights
-            else total(problem.weights - training)
-        )
+        if problem.takes_weights:
+            return total(problem.weights) - total(training)
+        return total(problem.weights - training)
 
     return jax.lax.map(at, points)

@@ -32,9 +32,8 @@ from jaxest._tracing.blocks import block_length
 def row_map(origin: Origin, layout: Layout, flat: Array, fn: Callable, data: Any) -> tuple[Map, Layout]:
     """From the flat parameters to `fn` in each row."""
     state = State(layout, Linearisation.regular(flat, np.zeros((len(flat), 0))), Ranges.same(len(flat)))
-    found = predict(
-        state, origin, fn, rows_to_predict(origin.inputs, data), None, is_new=data is not None
-    )._state
+    table = rows_to_predict(origin.inputs, data)
+    found = predict(state, origin, fn, table, None, is_new=data is not None)._state
     return found.maps[0], found.layout
 
 

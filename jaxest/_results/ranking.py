@@ -57,16 +57,7 @@ def compare(
     # Two fits may share a column that the first does not read.
     for one, other in itertools.combinations(origins, 2):
         check_same_data(one, other)
-    rows = {
-        name: {"loglik": fit.loglik}
-        | (
-            {"log_evidence": fit.log_evidence, "description_length": -fit.log_evidence / np.log(2)}
-            if isinstance(fit, PosteriorFit)
-            else {"aic": fit.aic, "bic": fit.bic, "description_length": fit.bic / np.log(4)}
-        )
-        for name, fit in fits.items()
-    }
-    table = pd.DataFrame.from_dict(rows, orient="index")
+    table = pd.DataFrame.from_dict({name: _figures(fit) for name, fit in fits.items()}, orient="index")
     if folds is not None:
         table = table.assign(**_held_out(fits, folds, seed))
     if "log_evidence" not in table or table.log_evidence.isna().any():
@@ -82,6 +73,13 @@ def compare(
     return table.assign(
         log_bayes_factor=factors, probability=odds * np.exp(factors) / (odds @ np.exp(factors))
     )
+
+
+def _figures(fit: Fit) -> dict[str, Array]:
+    if isinstance(fit, PosteriorFit):
+        evidence = fit.log_evidence
+        return {"loglik": fit.loglik, "log_evidence": evidence, "description_length": -evidence / np.log(2)}
+    return {"loglik": fit.loglik, "aic": fit.aic, "bic": fit.bic, "description_length": fit.bic / np.log(4)}
 
 
 def _held_out(fits: Mapping[str, Fit], folds: int | str, seed: Any) -> dict[str, Array]:

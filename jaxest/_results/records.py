@@ -75,11 +75,8 @@ def _one(name: Any, result: PyTree, level: float) -> tuple[Method, list[Array], 
         state = result._estimate._state if isinstance(result, Bootstrap) else result._state
         se = result._moments[1] if isinstance(result, Bootstrap) else state.linear.se
         status = state.code if state.origin is not None else status_of(state.linear.flat)
-        return (
-            Method(name, "interval", state.layout.leaves),
-            [state.replicate, se, *result.conf_int(level).T],
-            status,
-        )
+        numbers = [state.replicate, se, *result.conf_int(level).T]
+        return Method(name, "interval", state.layout.leaves), numbers, status
     layout, (flat, status, _) = read_values(result)
     blank = np.full(layout.size, np.nan)
     if not isinstance(result, Estimate):
@@ -89,11 +86,8 @@ def _one(name: Any, result: PyTree, level: float) -> tuple[Method, list[Array], 
         status = status_of(flat + linear.se)
     status = xp.where((status == CONVERGED) & ~xp.asarray(result.ok), NONFINITE, status)
     ends = tuple(tuple(np.asarray(end).tolist()) for end in (state.ranges.low, state.ranges.high))
-    return (
-        Method(name, "wald", layout.leaves, ends),
-        [flat, linear.se, linear.entry_df + np.zeros(layout.size), blank],
-        status,
-    )
+    df = linear.entry_df + np.zeros(layout.size)
+    return Method(name, "wald", layout.leaves, ends), [flat, linear.se, df, blank], status
 
 
 def unpacked(found: Refits, methods: tuple[Method, ...], level: float) -> list[Record]:

@@ -26,6 +26,5 @@ def linearised(
     scores, triangle = xp.linalg.qr(xp.nan_to_num(influence))
     factor = xp.where(status == CONVERGED, triangle.T + 0 * slopes.sum(1)[:, None], np.nan)
     linear = Linearisation(flat, factor, Meat(None), None, np.zeros((len(flat), 0)), (slopes == 0).all(1))
-    return State(layout, linear, Ranges.same(layout.size), title=title), Statistic(
-        fn, status, on_bound, scores, factor
-    )
+    state = State(layout, linear, Ranges.same(layout.size), title=title)
+    return state, Statistic(fn, status, on_bound, scores, factor)

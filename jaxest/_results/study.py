@@ -144,11 +144,8 @@ class Study(Result):
         It equals one longer run.
         """
         counts = [cell.count for cell in self._cells]
-        return self._run(
-            self._cells,
-            extended(min(counts) if replicates is None else max(counts), self._wanted, replicates),
-            progress,
-        )
+        done = min(counts) if replicates is None else max(counts)
+        return self._run(self._cells, extended(done, self._wanted, replicates), progress)
 
     @float64
     def plot(
@@ -179,9 +176,8 @@ class Study(Result):
             for label, value, error in zip(block.method.labels, *own[figure]):
                 if np.isfinite(value):
                     name = _title({key: v for key, v in block.place.items() if key != x}, label)
-                    points.setdefault("" if x is None else name, []).append(
-                        (name if x is None else block.place[x], value, error)
-                    )
+                    curve, position = ("", name) if x is None else (name, block.place[x])
+                    points.setdefault(curve, []).append((position, value, error))
         curves: Any = {name: tuple(map(np.array, zip(*own))) for name, own in points.items()}
         return plots.series(
             ax, curves, x or "", figure, {"coverage": level, "rejection": 1 - level, "bias": 0}.get(figure)
@@ -241,12 +237,9 @@ class Study(Result):
             if block.method.kind in ("wald", "interval"):
                 gaps += (np.isnan(block.record.conf_low).any(1) & (block.record.status == CONVERGED)).sum()
         counts = [cell.count for cell in self._cells]
+        made = progress_made(sum(counts), self._wanted * len(counts))
         facts = [
-            (
-                "Replicates",
-                progress_made(sum(counts), self._wanted * len(counts))
-                + f" in {len(counts)} cells" * (len(counts) > 1),
-            ),
+            ("Replicates", made + f" in {len(counts)} cells" * (len(counts) > 1)),
             ("Failed", "; ".join(failed) or "none"),
             ("Figures", "for 95% intervals and 5% tests of 0, with Monte Carlo errors in brackets"),
         ]
@@ -266,12 +259,8 @@ class Study(Result):
 
 
 def _figures(block: _Block, level: float) -> dict[str, performance.Figure]:
-    (estimate, se, low, high, p_value, _), method, truth, null = (
-        block[2],
-        block.method,
-        block.truth,
-        block.null,
-    )
+    _, method, record, truth, null = block
+    estimate, se, low, high, p_value, _ = record
     has_limits, is_testable = method.kind in ("wald", "interval"), ~np.isnan(null)
     if method.kind == "wald":  # as in an estimate's own summary
         is_testable &= (null > method.ends[0]) & (null < method.ends[1])

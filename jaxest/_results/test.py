@@ -88,10 +88,8 @@ class Test(Result):
         elif np.isinf(self.denominator_df):
             reference = f"chi-square({self.df})"
         else:
-            reference = (
-                f"F({self.df}, {self.denominator_df:g})"
-                + f", for the statistic divided by {self.df}" * (self.df != 1)
-            )
+            divided = f", for the statistic divided by {self.df}" * (self.df != 1)
+            reference = f"F({self.df}, {self.denominator_df:g}){divided}"
         columns = {
             "statistic": [report.statistic(self.statistic)],
             "df": [str(self.df)],
