@@ -74,7 +74,7 @@ def fit_parts(
         _Estimator(solve, _limits(tol, max_steps), throw, result),
         read_covariance(cov),
     )
-    tables = [Table(own) for own in data]
+    tables = [own if isinstance(own, Table) else Table(own) for own in data]
     setup = set_up(parts, tables, init, as_start=True, extra=extra, cluster=cluster, finish=finish)
     return estimator.fit(setup, covariance, cluster, starts)
 

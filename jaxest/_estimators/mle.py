@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxest._arrays import PyTree
 from jaxest._estimators.fitting import fit_parts
+from jaxest._inputs.table import Table
 from jaxest._modelling import terms
 from jaxest._modelling.numpyro_models import read_numpyro
 from jaxest._modelling.parts import read_parts
@@ -67,6 +68,7 @@ def mle(
     """
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     shape = {"response": response, "support": support, "per_row": per_row, "group": group, "missing": missing}
+    data = None if data is None else Table(data)
     if (model := read_numpyro(loglik, init, data, shape, with_prior=False)) is not None:
         if extra is not None:
             raise ValueError("A NumPyro model takes further terms with numpyro.factor. Drop extra=.")

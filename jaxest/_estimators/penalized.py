@@ -12,6 +12,7 @@ from jaxest._arrays import Array, PyTree, is_traced, to_host
 from jaxest._estimators.fitting import Job, fit_parts
 from jaxest._inputs.parameters import Parameters
 from jaxest._inputs.strengths import read_strengths
+from jaxest._inputs.table import Table
 from jaxest._modelling import terms
 from jaxest._modelling.numpyro_models import read_numpyro
 from jaxest._modelling.parts import read_parts
@@ -64,6 +65,7 @@ def penalized(
         raise TypeError('Give the strengths, as in l1={"beta": 0.01}, or fit with jx.mle.')
     weights = {"freq_weights": freq_weights, "prob_weights": prob_weights}
     shape = {"response": response, "support": support, "per_row": per_row, "group": group, "missing": missing}
+    data = None if data is None else Table(data)
     if (model := read_numpyro(loglik, init, data, shape, with_prior=False)) is not None:
         loglik, init, data, shape, extra = model
         if extra is not None:

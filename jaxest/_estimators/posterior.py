@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxest._arrays import PyTree, namespace, to_host
 from jaxest._estimators.fitting import Job, fit_parts
+from jaxest._inputs.table import Table
 from jaxest._inputs.wording import check_choice
 from jaxest._modelling import terms
 from jaxest._modelling.numpyro_models import read_numpyro
@@ -63,6 +64,7 @@ def posterior(
     """
     shape = {"response": response, "support": support, "per_row": per_row, "group": group, "missing": missing}
     jeffreys, finish = prior if isinstance(prior, str) else None, None
+    data = None if data is None else Table(data)
     if (model := read_numpyro(loglik, init, data, shape, with_prior=prior is None)) is not None:
         if prior is not None and not jeffreys:
             raise ValueError("A NumPyro model has its own priors. Drop prior=.")

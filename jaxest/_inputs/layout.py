@@ -53,6 +53,9 @@ class Leaf:
     def listed_entries(self, array: Array) -> Array:
         return (array[(..., *np.tril_indices(self.shape[-1]))] if self.symmetric else array).ravel()
 
+    def free_among(self, listed: Array) -> Array:
+        return listed[~np.array(self.fixed)] if self.fixed else listed
+
     def fill(self, free: Array, fixed: Array) -> Array:
         """The array from its free and fixed entries, over leading axes."""
         listed, batch = free, free.shape[:-1]

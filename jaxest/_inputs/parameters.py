@@ -96,7 +96,7 @@ class Parameters:
                     f"{title} must be shaped like init, but lacks `{leaf.path}` of shape {leaf.shape}."
                 )
             listed = leaf.listed_entries(namespace(given).asarray(given[leaf.path], float))
-            parts.append(listed[~np.array(leaf.fixed)] if leaf.fixed else listed)
+            parts.append(leaf.free_among(listed))
         return namespace(parts).concatenate(parts)
 
     def holding(self, flat: Array, fix: Mapping[str, Any]) -> PyTree:

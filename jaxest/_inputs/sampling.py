@@ -83,6 +83,11 @@ class Sampling:
     no_units: str | None = dataclasses.field(default=None, metadata={"static": True})
     """If the terms are not those of independent units: the end of a sentence on why, and the remedy."""
 
+    @classmethod
+    def plain(cls, n: int) -> "Sampling":
+        """Of n rows that each count once."""
+        return cls(np.ones(n), (), None, n, None)
+
     @property
     def is_crossed(self) -> bool:
         return self.inner is not None and self.no_units is not None

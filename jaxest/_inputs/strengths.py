@@ -37,7 +37,7 @@ def read_strengths(parameters: Parameters, given: PyTree, option: str) -> Array 
         listed = leaf.listed_entries(
             value.reshape(leaf.shape) if value.ndim else value + np.zeros(leaf.shape)
         )
-        parts.append(listed[~np.array(leaf.fixed)] if leaf.fixed else listed)
+        parts.append(leaf.free_among(listed))
     strengths = namespace(parts).concatenate(parts)
     return strengths if is_traced(strengths) or strengths.any() else None
 

@@ -71,12 +71,12 @@ class _Call:
 
 
 def read_numpyro(
-    model: Any, init: PyTree, data: Any, options: dict[str, Any], *, with_prior: bool
+    model: Any, init: PyTree, table: Table | None, options: dict[str, Any], *, with_prior: bool
 ) -> Adapted | None:
     """None if it is not one: a function of the data that has sample sites."""
-    if not callable(model) or data is None or "numpyro" not in sys.modules:
+    if not callable(model) or table is None or "numpyro" not in sys.modules:
         return None
-    if (call := _Call.of(model, table := Table(data), is_sure=init is None)) is None:
+    if (call := _Call.of(model, table, is_sure=init is None)) is None:
         return None
     from numpyro import handlers
 
@@ -115,7 +115,7 @@ def read_numpyro(
     init, options = read_init(first, shifted, init), options | {"per_row": per_row, "response": response}
     if rows:
         loglik = rows.distribution if response is not None else rows.term if per_row else rows.terms
-        return Adapted(loglik, init, data, options, extra)
+        return Adapted(loglik, init, table, options, extra)
 
     # The model keeps the data as its own. The rows that stand in for them only count the observations.
     values = [first[name]["value"] for name in in_terms]
@@ -177,7 +177,7 @@ def _complete_rows(table: Table, named: tuple[str, ...], stand_in: int) -> tuple
 
     columns = {name: filled(table.raw[name]) for name in named or table.raw}
     n = max((column.shape[0] for column in columns.values() if column.shape), default=0)
-    return whole_data(table.with_columns(columns), Sampling(np.ones(n), (), None, n, None), jnp), n
+    return whole_data(table.with_columns(columns), Sampling.plain(n), jnp), n
 
 
 def _kept_rows(table: Table, n: int, read: Collection[Any], missing: Any) -> PyTree:

@@ -21,6 +21,7 @@ from jaxest._inputs.wording import check_flag, rows_phrase, suggestion
 from jaxest._modelling import terms
 from jaxest._modelling.effects import ByFactor, Effect, factor_labels
 from jaxest._modelling.model import Model, read_model
+from jaxest._modelling.signatures import takes_argument
 from jaxest._solving.problem import Problem
 from jaxest._tracing.streams import Stream
 
@@ -68,9 +69,7 @@ class Part:
 
     @functools.cached_property
     def takes_weights(self) -> bool:
-        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        arguments = [p for p in inspect.signature(self.fn).parameters.values() if p.kind in positional]
-        return not self.random and len(arguments) > 2 and arguments[2].default is inspect.Parameter.empty
+        return not self.random and takes_argument(self.fn, 2)
 
     @property
     def drops(self) -> bool:

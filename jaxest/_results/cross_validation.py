@@ -79,7 +79,7 @@ def cross_validate(
     inputs = dataclasses.replace(origin.inputs, recipe=None)
     if scheme.units.share_bins:  # a row's copies differ in their folds, so each is a row of its own
         n = len(rows)
-        sampling, inputs, rows = Sampling(np.ones(n), (), None, n, None), Inputs(None), np.arange(n)
+        sampling, inputs, rows = Sampling.plain(n), Inputs(None), np.arange(n)
     by_row = Clusters(rows, len(sampling.weights), "").sums(losses)
     weights = jax.ShapeDtypeStruct((len(by_row),), float)
     mean = capture(trace(lambda w: jnp.append(w @ by_row / w.sum(), jnp.zeros(2)), weights))

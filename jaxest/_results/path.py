@@ -19,6 +19,7 @@ from jaxest._solving.lasso import Local, descend
 from jaxest._solving.paths import Points, follow
 from jaxest._solving.problem import Problem
 from jaxest._solving.working_set import WorkingSet, pulls
+from jaxest._sources.optimum import Criteria
 from jaxest._sources.penalized import Penalized
 from jaxest._tracing.scope import float64
 
@@ -73,10 +74,10 @@ class Path(Result):
         """By strength: `nonzero`, `edf`, `loglik`, `aic` and `bic`; cross-validated, also `cv`, `cv_se`."""
         import pandas as pd
 
-        (_, flat, loglik, edf), fit = self._points, self._fit
+        (_, flat, loglik, edf), sampling = self._points, self._fit._origin.sampling
         columns = {"nonzero": (abs(flat) > 0).sum(1), "edf": edf, "loglik": loglik}
-        if fit._origin.sampling.weighting != "prob":
-            columns |= {"aic": 2 * edf - 2 * loglik, "bic": np.log(fit.nobs) * edf - 2 * loglik}
+        if sampling.weighting != "prob":
+            columns |= Criteria.of(loglik, edf, sampling)._asdict()
         columns |= zip(("cv", "cv_se"), self._held_out or ())
         return pd.DataFrame(columns, pd.Index(self.strengths, name="strength"))
 

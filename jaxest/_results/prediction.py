@@ -115,7 +115,7 @@ def predict(
     model, value = read_row_function(fn, state.layout, table, width)
     if is_new:
         n = table.count_rows(model.used)
-        sampling = Sampling(np.ones(n), (), None, n, None)
+        sampling = Sampling.plain(n)
         sampling = sampling.grouped_by(group, width) if group and width else sampling
     complete = ~gaps(model, sampling, inputs, may_drop=True)
     sampling = dataclasses.replace(sampling, weights=complete)

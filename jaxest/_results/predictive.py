@@ -53,7 +53,7 @@ def predictive(origin: Origin, draws: Array, data: Any, key: Array) -> Array:
             to_host(problem.columns[law.position])[is_known.argmax()], (n, *response.shape[1:])
         )
         model = model.on([*table.columns, Column(response.name, stand_in)])
-        rows = Sampling(np.ones(n), (), None, n, None)
+        rows = Sampling.plain(n)
         is_known = ~gaps(model, rows, origin.inputs, may_drop=True)
         columns = model.arrays(dataclasses.replace(rows, weights=is_known))
         problem = dataclasses.replace(problem, columns=columns).reweighted(1.0 * is_known)

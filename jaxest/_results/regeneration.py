@@ -134,7 +134,7 @@ def bound_scheme(
         return call(key, [table.native_rows(np.arange(n)) for table, n in zip(tables, counts)])
 
     def on_arrays(key: Array) -> Any:
-        rows = (Sampling(np.ones(n), (), None, n, None) for n in counts)
+        rows = (Sampling.plain(n) for n in counts)
         try:
             return call(key, [whole_data(table, own, jnp) for table, own in zip(tables, rows)])
         except (AttributeError, TypeError):

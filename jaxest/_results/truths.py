@@ -66,7 +66,7 @@ def _matched(given: Any, method: Method, option: str, broadcast: bool) -> tuple[
                 f"{leaf.shape}. Match them."
             )
         listed = leaf.listed_entries(np.broadcast_to(items[path], leaf.shape))
-        by_label |= dict(zip(leaf.labels(), listed[~np.array(leaf.fixed)] if leaf.fixed else listed))
+        by_label |= dict(zip(leaf.labels(), leaf.free_among(listed)))
         unused.discard(path)
     by_label |= {label: float(items[label]) for label in unused & set(labels)}
     return np.array([by_label.get(label, np.nan) for label in labels]), unused - set(labels)

@@ -38,6 +38,11 @@ class Criteria(NamedTuple):
     aic: Array
     bic: Array
 
+    @classmethod
+    def of(cls, loglik: Array, k: Array, sampling: Sampling) -> "Criteria":
+        nobs = to_host(sampling).rowwise.nobs
+        return cls(loglik, 2 * k - 2 * loglik, k * namespace(nobs).log(nobs) - 2 * loglik)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -190,10 +195,8 @@ class Optimum:
         )
 
     def criteria(self, sampling: Sampling) -> Criteria | None:
-        if (found := self.likelihood(sampling)) is None:
-            return None
-        (loglik, k), nobs = found, to_host(sampling).rowwise.nobs
-        return Criteria(loglik, 2 * k - 2 * loglik, k * namespace(nobs).log(nobs) - 2 * loglik)
+        found = self.likelihood(sampling)
+        return None if found is None else Criteria.of(*found, sampling)
 
     def linearisation(self, is_trusted: bool) -> Linearisation:
         """With no meat yet. A failed fit's errors are all NaN unless `is_trusted`."""

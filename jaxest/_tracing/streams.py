@@ -28,10 +28,9 @@ class Pieces:
 
     def __init__(self, columns: Sequence[Array], length: int) -> None:
         self._columns, self._length = columns, length
-        self.size = sum(column.nbytes for column in columns)
-        is_kept = not on_cpu() and self.size < jax.local_device_count() * devices.memory() // 2
-        self._kept: dict[int, tuple] | None = {} if is_kept else None
-        """If the accelerators can hold the rows between them, each keeps its pieces."""
+
+    def _piece(self, rows: slice, number: int) -> tuple:
+        return tuple(column[rows] for column in self._columns)
 
     def map[T](
         self, fn: Callable[[tuple, Array, int], T], weights: Array, *, in_turn: bool
@@ -43,14 +42,8 @@ class Pieces:
         def of_piece(number: int) -> tuple[T, int]:
             start = min(number * length, n - length)
             rows, repeats = slice(start, start + length), number * length - start
-            if self._kept is None or (columns := self._kept.get(number)) is None:
-                columns = tuple(column[rows] for column in self._columns)
-                if not on_cpu():
-                    columns = jax.device_put(columns, places[number % len(places)])
-                if self._kept is not None:
-                    self._kept[number] = columns
             own = np.where(np.arange(length) < repeats, 0.0, weights[rows]) if repeats else weights[rows]
-            return to_host(fn(columns, own, number)), repeats
+            return to_host(fn(self._piece(rows, number), own, number)), repeats
 
         pool = ThreadPoolExecutor(1 if in_turn else devices.cores() if on_cpu() else len(places) + 1)
         try:
@@ -71,10 +64,22 @@ class Stream(Pieces):
     """Of the user's own columns, which are too large to copy."""
 
     def __init__(self, columns: Sequence[Array]) -> None:
-        n, size = len(columns[0]), sum(column.nbytes for column in columns)
-        count = -(-size // min(devices.memory() // 32, 2**24 if on_cpu() else 2**30))
+        n, self.size = len(columns[0]), sum(column.nbytes for column in columns)
+        count = -(-self.size // min(devices.memory() // 32, 2**24 if on_cpu() else 2**30))
         super().__init__(columns, -(-n // max(count, 1)))
         self._checksums = [_checksum(column) for column in columns]
+        self._kept: dict[int, tuple] = {}
+
+    def _piece(self, rows: slice, number: int) -> tuple:
+        """If the accelerators can hold the rows between them, each keeps its pieces."""
+        if on_cpu():
+            return super()._piece(rows, number)
+        if (columns := self._kept.get(number)) is None:
+            places = jax.local_devices()
+            columns = jax.device_put(super()._piece(rows, number), places[number % len(places)])
+            if self.size < len(places) * devices.memory() // 2:
+                self._kept[number] = columns
+        return columns
 
     def require_unchanged(self) -> None:
         if [_checksum(column) for column in self._columns] != self._checksums:

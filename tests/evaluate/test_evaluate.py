@@ -252,4 +252,4 @@ def test_a_clustered_auc_equals_statsmodels_on_its_pseudo_values():
 
 
 def test_answers_that_are_all_sure_and_right_leave_room_for_error():
-    assert_allclose(jx.evaluate.calibration([1] * 20, [1.0] * 20).conf_int(), [[0, 1 - 0.838875]], atol=1e-6)
+    assert_allclose(evaluate.calibration([1] * 20, [1.0] * 20).conf_int(), [[0, 1 - 0.838875]], atol=1e-6)
