@@ -56,7 +56,7 @@ class FastRefits:
         `dtype` is that of the weights to come, and can hold the problem's own.
         """
         factor, k = factor * unit**0.5, factor.shape[1]
-        derivatives = prepare_pass(problem, flat, factor)
+        derivatives = prepare_pass(problem, flat, factor, unit)
         third = np.zeros((k * (k <= _MOST_CUBIC),) * 3)
         numbers = (np.float64(unit), np.float64(tolerance), third, np.float64(0))
         refits = replicated(cls(derivatives, flat, factor, *numbers, *_sizes(derivatives, k)))

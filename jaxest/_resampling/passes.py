@@ -11,11 +11,12 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxest._arrays import Array, to_host
+from jaxest._arrays import Array, norm, to_host
 from jaxest._inputs.charts import triangle_positions
 from jaxest._solving.problem import Columns, Problem, along
-from jaxest._tracing.blocks import block_length, sum_blocks
+from jaxest._tracing.blocks import block_length, on_cpu, sum_blocks
 from jaxest._tracing.fast_math import with_fast_math
 from jaxest._tracing.taps import Taps, usable_taps
 
@@ -23,11 +24,21 @@ Derivatives = tuple[Array, Array, Array]
 """Values, gradients and Hessians, with the replicates on the last axis."""
 
 
-def prepare_pass(problem: Problem, flat: Array, factor: Array) -> "PlainPass | TappedPass":
-    """Either is called with `z`, R by k or None for the estimate itself, and `weights`, R by n."""
+_MOST_CANCELLED = 30
+"""How much larger than the Hessian its parts may be, for it to be summed in single precision."""
+
+
+def prepare_pass(
+    problem: Problem, flat: Array, factor: Array, unit: float | None
+) -> "PlainPass | TappedPass":
+    """Either is called with `z`, R by k or None for the estimate itself, and `weights`, R by n.
+
+    If the Hessian in z is about `unit` times the identity, what only steers the steps may have five digits:
+    the Hessians, and the gradients at the estimate.
+    """
     problem = dataclasses.replace(problem, chart=None)
     taps = usable_taps(problem.model.program) if problem.per_row else None
-    return TappedPass.of(problem, taps, flat, factor) if taps else PlainPass(problem, flat, factor)
+    return TappedPass.of(problem, taps, flat, factor, unit) if taps else PlainPass(problem, flat, factor)
 
 
 @jax.tree_util.register_dataclass
@@ -68,50 +79,96 @@ class TappedPass:
     mixings: list[Array]
     at_estimate: list[Array]
     """Each row's term and its derivatives in the taps, in the order of `tap_derivatives`."""
+    sizes: Array
+    """The largest of each of those. With loadings up to 1, it keeps any units within single precision."""
     taps: Taps = dataclasses.field(metadata={"static": True})
+    rough: type = dataclasses.field(metadata={"static": True})
+    """The type of the sums that only steer the steps."""
 
     @classmethod
-    def of(cls, problem: Problem, taps: Taps, flat: Array, factor: Array) -> "TappedPass":
+    def of(cls, problem: Problem, taps: Taps, flat: Array, factor: Array, unit: float | None) -> "TappedPass":
         centres, slopes, at_estimate = _linearise_taps(problem, flat, taps)
         loadings: list[Array | None] = []
-        mixings = []
+        mixings, reaches = [], []
         for shared, slope in zip(taps.shared, to_host(slopes)):
             if shared:
                 loadings.append(None)
                 mixings.append(slope[None] @ factor)
+                reaches.append(norm(mixings[-1]))
                 continue
             # A tap spans only its own parameters. Whitening them keeps the products well conditioned.
             own = slope.any(0)
             own[0] |= not own.any()
             directions, triangle = np.linalg.qr(factor[own].T)
-            loadings.append((slope if own.all() else slope[:, own]) @ triangle.T)
-            mixings.append(directions.T)
-        return cls(problem, centres, loadings, mixings, at_estimate, taps)
+            loading = (slope if own.all() else slope[:, own]) @ triangle.T
+            reaches.append(np.einsum("ij,ij->i", loading, loading) ** 0.5)
+            loading /= (largest := reaches[-1].max() or 1.0)
+            loadings.append(loading)
+            mixings.append(directions.T * largest)
+
+        magnitudes = [abs(derivative) for derivative in to_host(at_estimate)]
+        pairs = zip(itertools.combinations_with_replacement(reaches, 2), magnitudes[1 + len(reaches) :])
+        parts = sum(to_host(problem.weights) @ (left * right * bends) for (left, right), bends in pairs)
+        is_safe = unit is not None and on_cpu() and parts < _MOST_CANCELLED * unit * factor.shape[1]
+        sizes = np.array([magnitude.max() or 1.0 for magnitude in magnitudes])
+        return cls(
+            problem,
+            centres,
+            loadings,
+            mixings,
+            at_estimate,
+            sizes,
+            taps,
+            np.float32 if is_safe else np.float64,
+        )
 
     def __call__(self, z: Array | None, weights: Array) -> Derivatives:
         # A block of rows holds a few numbers for each replicate, and the products of its loadings.
         products = sum(map(len, self.mixings)) ** 2 // 2
         length = max(block_length(max(2 * min(len(weights), 64), products // 8)), 64)
         if z is None:
-            sums = sum_blocks(_sums_at_estimate, (self.at_estimate, self.loadings), weights, length)
+            sums = sum_blocks(self._sums_at_estimate, (self.at_estimate, self.loadings), weights, length)
         else:
             centres = [None if shared else centre for shared, centre in zip(self.taps.shared, self.centres)]
             block = functools.partial(self._sums_at, [z @ mixing.T for mixing in self.mixings])
             sums = sum_blocks(block, (self.problem.columns, centres, self.loadings), weights, length)
-        return self._assembled([total.T for total in sums])
+        return self._assembled([total * size for total, size in zip(sums, self.sizes)])
 
     def _sums_at(self, moves: list[Array], rows: tuple, weights: Array) -> list[Array]:
         columns, centres, loadings = rows
+        turned = _turned(loadings)
         values = [
-            self.centres[a] + move[:, 0] if loading is None else centres[a] + move @ loading.T
-            for a, (move, loading) in enumerate(zip(moves, loadings))
+            self.centres[a] + move[:, 0] if loading is None else centres[a] + move @ loading
+            for a, (move, loading) in enumerate(zip(moves, turned))
         ]
         # What depends on the row alone, or on the replicate alone, is computed once for it.
         by_row = self.problem.tap_derivatives(self.taps, weights.shape[1])
         derivatives = with_fast_math(jax.vmap(by_row, (0, None)))(values, columns)
-        weighted = [jnp.where(weights != 0, weights * derivative, 0.0) for derivative in derivatives]
-        pairs = zip(weighted, _bases(loadings))
-        return [part.sum(1, keepdims=True) if basis is None else part @ basis.T for part, basis in pairs]
+        weighted = [
+            jnp.where(weights != 0, weights * d * s, 0.0) for d, s in zip(derivatives, 1 / self.sizes)
+        ]
+        # Each product has the layout in which a CPU takes it fastest.
+        exact = [
+            part.sum(1)[None] if own is None else (part @ own).T
+            for part, own in zip(weighted, [None, *loadings])
+        ]
+        return exact + [
+            part.sum(1)[None] if own is None else (own @ part.astype(self.rough).T).astype(float)
+            for part, own in zip(weighted[len(exact) :], _products(turned, self.rough))
+        ]
+
+    def _sums_at_estimate(self, rows: tuple[list[Array], list[Array | None]], weights: Array) -> list[Array]:
+        (terms, *derivatives), turned = [d * s for d, s in zip(rows[0], 1 / self.sizes)], _turned(rows[1])
+        columns = [
+            d.astype(self.rough)
+            * (np.ones((1, 1), self.rough) if basis is None else basis.astype(self.rough))
+            for d, basis in zip(derivatives, [*turned, *_products(turned, self.rough)])
+        ]
+        sums = (jnp.concatenate(columns) @ weights.astype(self.rough).T).astype(float)
+        return [
+            (weights * terms).sum(1)[None],
+            *jnp.split(sums, np.cumsum([len(part) for part in columns])[:-1]),
+        ]
 
     def _assembled(self, sums: list[Array]) -> Derivatives:
         """From the sums for each tap and pair of taps to the derivatives in z."""
@@ -130,17 +187,16 @@ class TappedPass:
         return sums[0][0], mixing.T @ jnp.concatenate(sums[1 : 1 + count]), jnp.tensordot(mixing.T, half, 1)
 
 
-def _sums_at_estimate(rows: tuple[list[Array], list[Array | None]], weights: Array) -> list[Array]:
-    derivatives, loadings = rows
-    columns = [d[None] if basis is None else d * basis for d, basis in zip(derivatives, _bases(loadings))]
-    return jnp.split(weights @ jnp.concatenate(columns).T, np.cumsum([len(part) for part in columns])[:-1], 1)
+def _turned(loadings: list[Array | None]) -> list[Array | None]:
+    """With the rows last. Without the barrier, XLA turns them again for each use."""
+    return lax.optimization_barrier([None if loading is None else loading.T for loading in loadings])
 
 
-def _bases(loadings: list[Array | None]) -> list[Array | None]:
-    """What each derivative is summed against, with the rows last: 1, loadings, or products of two."""
-    turned = [None if loading is None else loading.T for loading in loadings]
+def _products(turned: list[Array | None], dtype: type) -> list[Array | None]:
+    """What each second derivative is summed against. None stands for 1."""
     products = []
-    for left, right in itertools.combinations_with_replacement(turned, 2):
+    cast = [None if loading is None else loading.astype(dtype) for loading in turned]
+    for left, right in itertools.combinations_with_replacement(cast, 2):
         if left is None or right is None:
             products.append(right if left is None else left)
         elif left is right:
@@ -148,7 +204,7 @@ def _bases(loadings: list[Array | None]) -> list[Array | None]:
             products.append(left[rows] * left[columns])
         else:
             products.append((left[:, None] * right).reshape(-1, left.shape[1]))
-    return [None, *turned, *products]
+    return products
 
 
 @functools.partial(jax.jit, static_argnames="taps")

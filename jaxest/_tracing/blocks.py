@@ -1,5 +1,6 @@
 """Sums over rows in blocks, so that a pass needs memory for one block and stays in the cache."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -36,8 +37,11 @@ def sum_blocks(fn: Callable[[PyTree, Array], PyTree], rows: PyTree, weights: Arr
         # The last block overlaps the one before it, with those rows at weight zero: no padded copy.
         start = jnp.minimum(i * length, n - length)
         fresh = start + jnp.arange(length) >= i * length
-        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), rows)
-        return part, jnp.where(fresh, lax.dynamic_slice_in_dim(weights, start, length, -1), 0)
+        cut = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=start, slice_size=length, allow_negative_indices=False
+        )
+        # Without the barrier, XLA cuts and masks the weights again for each use.
+        return jax.tree.map(cut, rows), lax.optimization_barrier(jnp.where(fresh, cut(weights, axis=-1), 0))
 
     once = jax.jit(fn, inline=True)  # traced once, for its shapes and for the loop
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(once, *jax.eval_shape(block, 0)))

@@ -4,6 +4,7 @@ They are swapped in after differentiation, so they need no derivative rules. The
 about 1e-13. Outside their domain they give NaN, which sends a refit to the full solver.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxest._arrays import Array
 from jaxest._tracing.blocks import on_cpu
-from jaxest._tracing.jaxprs import CALLS, CUSTOM_DERIVATIVES, aval, bind, body_of, descend, evaluate
+from jaxest._tracing.jaxprs import CALLS, CUSTOM_DERIVATIVES, aval, bind, body_of, descend, evaluate, own_name
 
 GAMMAS = frozenset({"lgamma", "digamma", "polygamma"})
 _SHIFT = 8
@@ -25,33 +26,33 @@ _EVEN = 2.0 * np.arange(1, len(_BERNOULLI) + 1)
 
 
 def _series(coefficients: Any, x: Array) -> Array:
+    if len(coefficients) > 6:  # two short chains of operations run side by side
+        return _series(coefficients[::2], x * x) + x * _series(coefficients[1::2], x * x)
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
 
 
-def _log_fraction() -> tuple[Array, Array]:
+@functools.cache
+def _log_fraction(degree: int) -> tuple[Array, Array]:
     """P and Q with log(1 + x) = x P(x) / Q(x): Gauss-Legendre quadrature of x / (1 + t x) over t."""
-    nodes, weights = np.polynomial.legendre.leggauss(7)
-    nodes = (nodes + 1) / 2
-    return sum(weight / 2 * np.poly(-np.delete(nodes, i)) for i, weight in enumerate(weights)), np.poly(
-        -nodes
-    )
-
-
-_LOG_NUMERATOR, _LOG_DENOMINATOR = _log_fraction()
+    nodes, weights = np.polynomial.legendre.leggauss(degree)
+    roots = -(nodes + 1) / 2
+    return sum(weight / 2 * np.poly(np.delete(roots, i)) for i, weight in enumerate(weights)), np.poly(roots)
 
 
 def _reduced_log(x: Array, small_excess: Array | None = None) -> Array:
     """Writes x as 2^exponent (1 + excess), with 1 + excess between sqrt(1/2) and sqrt(2)."""
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
-    excess = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64) - 1
+    one, least, large = np.array([1.0, 0.5**0.5, 2.0**52]).view(np.uint64)
+    bits = lax.bitcast_convert_type(x, jnp.uint64) + (one - least)
+    # Set into the last bits of 2^52, the exponent needs no conversion, which AVX2 lacks.
+    exponent = lax.bitcast_convert_type((bits >> 52) | large, float) - (2.0**52 + 1023)
+    excess = lax.bitcast_convert_type((bits & np.uint64(2**52 - 1)) + least, float) - 1
     if small_excess is not None:
         excess = jnp.where(exponent == 0, small_excess, excess)
-    below = _series(_LOG_DENOMINATOR, excess)
-    above = exponent.astype(jnp.int32) * math.log(2) * below + excess * _series(_LOG_NUMERATOR, excess)
+    above, below = (_series(part, excess) for part in _log_fraction(7))
+    above = exponent * math.log(2) * below + excess * above
     # The division comes last: XLA stores its result, but would repeat cheaper steps for every use.
     return jnp.where(x > 0, jnp.where(x < jnp.inf, above, x), jnp.where(x == 0, -jnp.inf, jnp.nan)) / below
 
@@ -62,6 +63,18 @@ def log(x: Array) -> Array:
 
 def log1p(x: Array) -> Array:
     return _reduced_log(1 + x, x)
+
+
+def logaddexp(a: Array, b: Array) -> Array:
+    smaller = jnp.exp(-abs(a - b))
+    above, below = (_series(part, smaller) for part in _log_fraction(9))
+    return jnp.where(jnp.isnan(a - b), a + b, jnp.maximum(a, b) + smaller * above / below)
+
+
+def logistic(x: Array) -> Array:
+    """With the exponential of `logaddexp`, whose derivative it is, so that XLA computes that once."""
+    smaller = jnp.exp(-abs(x))
+    return jnp.where(x > 0, 1.0, smaller) / (1 + smaller)
 
 
 def _rising(x: Array) -> tuple[Array, Array, Array]:
@@ -101,25 +114,72 @@ def trigamma(x: Array) -> Array:
     return tail + jnp.where(small, (slope * inverse) ** 2 - bend * inverse, 0.0)
 
 
+@functools.cache
+def _scaled_tail_series() -> Array:
+    """Of (1 + 2t) exp(t^2) erfc(t) in (t - 4) / (t + 4), after Shepherd and Laframboise (1981)."""
+    from scipy.special import erfcx
+
+    def exact(u: Array) -> Array:
+        t = 4 * (1 + u) / (1 - u)
+        return (1 + 2 * t) * erfcx(t)
+
+    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(exact, 21))
+
+
+def _scaled_tail(t: Array) -> Array:
+    """exp(t^2) erfc(t), for t from 0."""
+    t = jnp.minimum(t, 1e300)
+    return _series(_scaled_tail_series(), (t - 4) / (t + 4)) / (1 + 2 * t)
+
+
+def erfc(x: Array) -> Array:
+    tail = _scaled_tail(abs(x)) * jnp.exp(-x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def log_ndtr(x: Array) -> Array:
+    scaled, fall = _scaled_tail(abs(x) * 0.5**0.5) / 2, x * x / 2
+    tail = scaled * jnp.exp(-fall)
+    log = _reduced_log(jnp.where(x < 0, scaled, 1 - tail), jnp.where(x < 0, scaled - 1, -tail))
+    return log - jnp.where(x < 0, fall, 0.0)
+
+
+def log_ndtr_slope(x: Array) -> tuple[Array, Array]:
+    """The slope r, and x + r, which in the far tail would cancel."""
+    scaled, density = _scaled_tail(abs(x) * 0.5**0.5) / 2, jnp.exp(-(x * x / 2))
+    slope = jnp.where(x < 0, 1.0, density) / (
+        (2 * math.pi) ** 0.5 * jnp.where(x < 0, scaled, 1 - scaled * density)
+    )
+    return slope, jnp.where(x < -50, _series([1, -2, 10, -74, 706], (1 / x) ** 2) * -(1 / x), x + slope)
+
+
 def erf(x: Array) -> Array:
     taylor = [2 / math.sqrt(math.pi) * (-1) ** j / (math.factorial(j) * (2 * j + 1)) for j in range(6)]
-    return jnp.where(abs(x) < 0.1, x * _series(taylor, x * x), jnp.sign(x) * (1 - lax.erfc(abs(x))))
+    return jnp.where(abs(x) < 0.1, x * _series(taylor, x * x), jnp.sign(x) * (1 - erfc(abs(x))))
 
 
-_FAST: dict[str, Callable[..., Array]] = {
+_FAST: dict[str, Callable[..., Any]] = {
     "log": log,
     "log1p": log1p,
+    "logaddexp": logaddexp,
+    "logistic": logistic,
     "lgamma": lgamma,
     "digamma": digamma,
     "polygamma": lambda order, x: jnp.where(order == 1, trigamma(x), jnp.nan),
     "erf": erf,
+    "erfc": erfc,
+    "_ndtr": lambda x: erfc(-x * 0.5**0.5) / 2,
+    "_log_ndtr": log_ndtr,
+    "_log_ndtr_grad_and_shift": log_ndtr_slope,
 }
+"""By the name of a primitive, or of a function inside JAX that has its own derivative."""
 
 
 def _swap(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     name = eqn.primitive.name
-    if name in _FAST and aval(eqn.outvars[0]).dtype == np.float64:
-        return [_FAST[name](*map(jnp.asarray, inputs))]
+    fast = _FAST.get(own_name(eqn) if name == "custom_jvp_call" else name)
+    if fast and aval(eqn.outvars[0]).dtype == np.float64:
+        return jax.tree.leaves(fast(*map(jnp.asarray, inputs[eqn.params.get("num_consts", 0) :])))
     if name == "triangular_solve" and inputs[1].size > 64 * (matrix := inputs[0]).size:
         # LAPACK is slow at many tiny systems, as in the density of a multivariate normal.
         inverse = bind(eqn, [matrix, jnp.zeros_like(matrix) + np.eye(matrix.shape[-1], dtype=matrix.dtype)])[

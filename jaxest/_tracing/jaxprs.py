@@ -85,6 +85,12 @@ def is_jaxs_own(traced: Any) -> bool:
     return jax.__path__[0] + os.sep in str(traced.debug_info.func_src_info)
 
 
+def own_name(eqn: JaxprEqn) -> str:
+    """Of the function that is called, if it is JAX's."""
+    body = body_of(eqn).jaxpr
+    return body.debug_info.func_name if is_jaxs_own(body) else ""
+
+
 def is_sealed(eqn: JaxprEqn) -> bool:
     """Whether this is a call of jaxest's own, such as a fit inside a statistic, which needs no repair."""
     return eqn.primitive.name == "jit" and _PACKAGE in str(body_of(eqn).jaxpr.debug_info.func_src_info)

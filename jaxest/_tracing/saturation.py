@@ -23,8 +23,8 @@ from jaxest._tracing.jaxprs import (
     body_of,
     descend,
     evaluate,
-    is_jaxs_own,
     is_sealed,
+    own_name,
 )
 from jaxest._tracing.log_beta import is_betaln
 from jaxest._tracing.repairs import widen
@@ -60,7 +60,7 @@ class Unsaturated:
             return descend(eqn, [widen(value) for value in inputs], self)
         if len(eqn.outvars) != 1 or aval(eqn.outvars[0]).dtype != np.float64:
             return self._rule(eqn, inputs)
-        name = _name_of(eqn) if name == "custom_jvp_call" else name
+        name = own_name(eqn) if name == "custom_jvp_call" else name
         given, inputs = inputs, inputs[eqn.params.get("num_consts", 0) :]
         if (value := self._rewritten(name, inputs)) is not None and np.shape(value) == aval(
             eqn.outvars[0]
@@ -161,9 +161,3 @@ def _times(count: Array, log: Array) -> Array:
 
 def _is(value: Any, number: float) -> bool:
     return not is_traced(value) and np.shape(value) == () and float(value) == number
-
-
-def _name_of(eqn: JaxprEqn) -> str:
-    """Of the function that is called, if it is JAX's."""
-    body = body_of(eqn).jaxpr
-    return body.debug_info.func_name if is_jaxs_own(body) else ""
