@@ -19,7 +19,6 @@ from jaxest._solving.gauss_newton import normal_equations
 from jaxest._solving.passes import scores
 from jaxest._solving.problem import Columns, Problem
 from jaxest._tracing.blocks import block_length
-from jaxest._tracing.taps import usable_taps
 
 
 class Evidence:
@@ -148,7 +147,7 @@ class ModelEvidence(Evidence):
 
     @property
     def is_rank_one(self) -> bool:  # type: ignore[override]
-        taps = usable_taps(self.problem.model.program) if self.problem.per_row else None
+        taps = self.problem.taps
         return (taps is not None and len(taps.shared) == 1) or (
             self.problem.per_row and isinstance(self.law, Gaussian)
         )
@@ -292,10 +291,9 @@ def _extra(problem: Problem, x: Array, basis: Array) -> Array:
 def _pilot(problem: Problem, x: Array) -> Array:
     flat, problem = problem.flat(x), dataclasses.replace(problem, chart=None)
     raw = problem.scores(flat, jnp.eye(len(flat)))
-    taps = usable_taps(problem.model.program) if problem.per_row else None
-    if taps is None or all(taps.shared):
+    if (taps := problem.taps) is None or all(taps.shared):
         return raw
-    slopes = jax.vmap(lambda row: taps.slopes(problem.model, flat, row))(problem.columns)
+    slopes = taps.slopes_by_row(problem.model, flat, problem.columns, len(raw))
     varying = jnp.stack([slope for slope, shared in zip(slopes, taps.shared) if not shared])
     first = varying[:, (problem.weights != 0).argmax(), None]
     constant = ((varying == first) | (problem.weights == 0)[:, None]).all((0, 1)) & first.any((0, 1))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxest._inputs.layout import Layout
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._tracing.capture import Captured, capture_each, used_inputs
+from jaxest._tracing.devices import cores
 from jaxest._tracing.fresh import UNTRACEABLE, trace
 from jaxest._tracing.jaxprs import aval, walk
 from jaxest._tracing.streams import must_stream
@@ -78,7 +80,15 @@ def aligned_copy(values: Array, dtype: Any) -> Array:
     buffer = np.empty(values.size * np.dtype(dtype).itemsize + 64, np.uint8)
     offset = -buffer.ctypes.data % 64
     copy: Array = np.ndarray(values.shape, dtype, buffer, offset)
-    copy[...] = values
+    if copy.size < 2**21:
+        copy[...] = values
+        return copy
+    with ThreadPoolExecutor(cores()) as pool:  # most of the time goes to faulting in the new pages
+        list(
+            pool.map(
+                np.copyto, *(np.array_split(a, cores()) for a in (copy, values.astype(dtype, copy=False)))
+            )
+        )
     return copy
 
 

@@ -22,6 +22,7 @@ from jaxest._tracing.blocks import on_cpu
 from jaxest._tracing.devices import Kernel, dealt, in_chunks, power_of_two, replicated, room
 
 _MOST_PASSES = 30
+_STEPS_SKIPPED = 9
 _MOST_NEWTON = 16
 """Beyond this many parameters, several gradient passes cost less than one Hessian, and are tried first."""
 _MOST_CUBIC = 48
@@ -195,7 +196,9 @@ def _refine(
     active, no, passes = wanted & ~done, jnp.zeros(size, bool), jnp.zeros(size, int)
     first = _Progress(z, jnp.zeros_like(z), lowest, passes, active, done, no, jnp.zeros((size, k, k)))
     last = lax.while_loop(lambda progress: progress.active.any(), advance, first)
-    return jnp.where(last.done[:, None], last.z, last.best * last.fading[:, None]), last.done, last.hessian
+    # A march goes on in like steps, so the full solver may take it up nearer to its end.
+    further = (last.best + _STEPS_SKIPPED * (last.z - last.best)) * last.fading[:, None]
+    return jnp.where(last.done[:, None], last.z, further), last.done, last.hessian
 
 
 def _newton_pass(refits: FastRefits, old: _Progress, weights: Array) -> _Progress:

@@ -18,7 +18,7 @@ from jaxest._inputs.charts import triangle_positions
 from jaxest._solving.problem import Columns, Problem, along
 from jaxest._tracing.blocks import block_length, on_cpu, sum_blocks
 from jaxest._tracing.fast_math import with_fast_math
-from jaxest._tracing.taps import Taps, usable_taps
+from jaxest._tracing.taps import Taps
 
 Derivatives = tuple[Array, Array, Array]
 """Values, gradients and Hessians, with the replicates on the last axis."""
@@ -37,7 +37,7 @@ def prepare_pass(
     the Hessians, and the gradients at the estimate.
     """
     problem = dataclasses.replace(problem, chart=None)
-    taps = usable_taps(problem.model.program) if problem.per_row else None
+    taps = problem.taps
     return TappedPass.of(problem, taps, flat, factor, unit) if taps else PlainPass(problem, flat, factor)
 
 
@@ -210,12 +210,10 @@ def _products(turned: list[Array | None], dtype: type) -> list[Array | None]:
 @functools.partial(jax.jit, static_argnames="taps")
 def _linearise_taps(problem: Problem, flat: Array, taps: Taps) -> tuple[list[Array], ...]:
     """The taps at the estimate, their slopes in the parameters, and each row's derivatives in them."""
-
-    def one(row: Columns) -> tuple[list[Array], list[Array]]:
-        return taps.values(problem.model, flat, row), taps.slopes(problem.model, flat, row)
-
     n, present = len(problem.weights), problem.weights != 0
-    centres, slopes = jax.vmap(one, out_axes=(taps.axes, taps.axes), axis_size=n)(problem.columns)
+    centres, slopes = (
+        fn(problem.model, flat, problem.columns, n) for fn in (taps.by_row, taps.slopes_by_row)
+    )
     slopes = [slope if slope.ndim == 1 else jnp.where(present[:, None], slope, 0.0) for slope in slopes]
     derivatives = with_fast_math(problem.tap_derivatives(taps, n))(centres, problem.columns)
     return centres, slopes, [jnp.where(present, derivative, 0.0) for derivative in derivatives]

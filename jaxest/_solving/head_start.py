@@ -14,7 +14,7 @@ from jaxest._solving.from_afar import solve_from_afar
 from jaxest._solving.newton import TOL, Limits, Stop, search_from
 from jaxest._solving.nonsmooth import bfgs_update
 from jaxest._solving.passes import evaluate, gradient_pass
-from jaxest._solving.problem import Problem
+from jaxest._solving.problem import Axes, Evaluation, Problem
 from jaxest._solving.quadratic import first_frame
 from jaxest._solving.solve import solve_with_retries
 from jaxest._solving.steps import locate
@@ -25,6 +25,8 @@ _LEAST_WORK = 3e7
 """In rows times parameters squared. Below it, compiling one more pass costs more than it saves, but
 not for a mixture, whose term is several models."""
 _MOST_PASSES = 25
+_MOST_NEWTON = 20
+"""With one tap and up to this many parameters, a Hessian costs two gradients and spares compiling them."""
 
 
 def subsample(problem: Problem, size: int) -> Problem:
@@ -39,27 +41,31 @@ def subsample(problem: Problem, size: int) -> Problem:
 
 def solve_with_head_start(problem: Problem, start: Array, limits: Limits) -> Solution:
     """The usual search takes over if the problem is small, or if anything on the way is irregular."""
-    n, k = len(problem.weights), len(start)
-    size, is_costly = problem.piece_length, n * k**2 >= _LEAST_WORK or problem.joint is not None
-    if size is None or problem.extra is not None or not is_costly:
+    n, k, size, taps = len(problem.weights), len(start), problem.piece_length, problem.taps
+    is_narrow = k <= _MOST_NEWTON and taps is not None and len(taps.shared) == 1
+    is_costly = n * k**2 >= _LEAST_WORK or problem.joint is not None
+    if size is None or problem.extra is not None or not (is_narrow or is_costly):
         return solve_from_afar(problem, start, limits)
-    sample = subsample(problem, size)
-    total = float(sample.total_weight)
-    found = solve_from_afar(sample, start, limits._replace(tol=np.float64(1e-2))) if total else None
+    # A subsample that is large enough to have its own spares Newton's method a pass over all the rows.
+    sample = subsample(problem, 4 * size if is_narrow and n >= 32 * size else size)
+    total, rough = float(sample.total_weight), limits._replace(tol=np.float64(1e-2))
+    found = solve_with_head_start(sample, start, rough) if total else None
     if found is None or found.status != CONVERGED or found.at_bound.any():
         return solve_from_afar(problem, start, limits)
     if found.at_kink.any():
         return solve_with_retries(problem, start, found.near, limits)
+    if is_narrow:
+        return solve_from_afar(problem, start, limits, found.x)
     root = found.root * (total / float(problem.total_weight)) ** 0.5
     x, has_arrived = _quasi_newton(problem, found.x, root, limits)
     is_plain = has_arrived and not problem.may_have_kinks
     confirmed = _confirmed(problem, x, root, limits) if is_plain else None
-    return solve_with_retries(problem, start, x, limits) if confirmed is None else confirmed
+    return solve_from_afar(problem, start, limits, x) if confirmed is None else confirmed
 
 
 def _confirmed(problem: Problem, x: Array, root: Array, limits: Limits) -> Solution | None:
     """The curvature is stable if it is much like the subsample's, which lies many standard errors away."""
-    found = evaluate(problem, x, root)
+    found = _evaluated(problem, x, root)
     if not found.is_finite or abs(np.linalg.eigvalsh(found.hessian) - 1).max() > 0.5:
         return None
     here = locate(problem, first_frame(problem, x, found, root)._replace(change=0 * root))
@@ -69,6 +75,15 @@ def _confirmed(problem: Problem, x: Array, root: Array, limits: Limits) -> Solut
     search = search_from(here, np.int64(1), np.int64(Stop.SETTLED))
     solution = judge(problem, search, np.zeros(len(x), bool), limits)
     return solution if solution.status == CONVERGED and not solution.at_bound.any() else None
+
+
+def _evaluated(problem: Problem, x: Array, root: Array) -> Evaluation:
+    """Along the root. If no digits are at stake the pass is along the axes, as the subsample's were."""
+    if np.linalg.cond(root / norm(root, axis=1)[:, None]) > 1e3:
+        return evaluate(problem, x, root)
+    found = evaluate(problem, x, Axes())
+    hessian, dispersion = root.T @ found.hessian @ root, found.outer.diagonal() / found.hessian.diagonal()
+    return found._replace(hessian=hessian, outer=dispersion.mean() * hessian)
 
 
 def _quasi_newton(problem: Problem, x: Array, root: Array, limits: Limits) -> tuple[Array, bool]:

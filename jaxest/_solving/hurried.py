@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxest._arrays import (
+    EPS,
     Array,
     cholesky_and_inverse,
     choose,
@@ -18,11 +19,9 @@ from jaxest._arrays import (
 )
 from jaxest._solving import passes
 from jaxest._solving.newton import Limits
-from jaxest._solving.problem import Evaluation, Problem
+from jaxest._solving.problem import Axes, Evaluation, Problem
 from jaxest._solving.steps import generic_vector, nudged
-from jaxest._solving.tapped import tapped_evaluator
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution, through_chart
-from jaxest._solving.working_set import WorkingSet
 from jaxest._tracing.fast_math import with_fast_math
 
 _MOST_STEPS = 25
@@ -45,12 +44,14 @@ def solve_hurried(problem: Problem, start: Array, limits: Limits) -> Solution:
     """The status is "stalled" wherever the full solver is needed. The result has no derivative."""
     if transformed():
         return _compiled_walk(problem, start, limits)
-    return _walk(lambda x: passes.evaluate(problem, x, np.eye(len(x))), problem, start, limits)
+    # On few rows, it saves more to share one compiled pass with the full solver.
+    axes = Axes() if problem.is_long else np.eye(len(start))
+    return _walk(lambda x: passes.evaluate(problem, x, axes), problem, start, limits)
 
 
 @jax.jit
 def _compiled_walk(problem: Problem, start: Array, limits: Limits) -> Solution:
-    return _walk(with_fast_math(tapped_evaluator(problem, start, WorkingSet())), problem, start, limits)
+    return _walk(with_fast_math(lambda x: problem.evaluated(x, Axes())), problem, start, limits)
 
 
 def _walk(
@@ -59,6 +60,7 @@ def _walk(
     xp, k = namespace(start), len(start)
     # Digits are lost as the square of this. Eagerly the full solver compiles nothing more, so it is cheap.
     most_inflation = 1e3 if xp is np else 1e4
+    spares_passes = problem.is_long and not problem.may_have_kinks
 
     def advance(last: _Walk) -> _Walk:
         x, found = last.trial, evaluate(last.trial)
@@ -75,13 +77,18 @@ def _walk(
         # Where the objective is not convex there may be several optima, and the full solver's is the answer.
         is_convex = is_firm & (is_first | ((fall >= least - blur) & (fall <= most + blur)))
         descended = inside & is_convex & (is_first | (fall >= most / 8 - blur))
-        is_steady = abs(triangle.diagonal() * scale / last.pivots - 1).max() < limits.steadiness / 2
+        change, before = (
+            abs(triangle.diagonal() * scale / last.pivots - 1).max(),
+            norm(last.gradient @ last.root),
+        )
+        # The last step is not evaluated. It may be longer if the curvature will change by under `tol`.
+        slack = xp.clip(before / error / (change + EPS), 1, 1e4) if spares_passes else 1
+        is_near = norm(slope) < xp.minimum(slack * limits.tol, xp.maximum(limits.tol, 1e-4)) * error
         # Where probabilities saturate, rounding can make the gradient zero and the curvature constant.
         is_live = (spread > 1e-6 * found.magnitude / problem.total_weight).all()
-        settled = descended & is_steady & is_live & (norm(slope) < limits.tol * error)
+        settled = descended & is_near & (change < limits.steadiness / 2) & is_live
 
         # Near a regular optimum the steps shrink fast. Where they do not, the full solver may march past it.
-        before = norm(last.gradient @ last.root)
         creeps = descended & ~is_first & (before < 0.3 * error) & (norm(slope) > 0.3 * before + 1e-4 * error)
 
         # Some library derivatives are wrong at one exact point, so no step lands on one.

@@ -16,7 +16,6 @@ from jaxest._solving.newton import Limits
 from jaxest._solving.opening import usable_start
 from jaxest._solving.passes import gradient_pass, summed
 from jaxest._solving.problem import Problem
-from jaxest._solving.tapped import tapped_evaluator
 from jaxest._solving.verdict import CONVERGED, STALLED, Solution
 from jaxest._solving.working_set import MOST_DENSE, WorkingSet
 from jaxest._tracing.fast_math import with_fast_math
@@ -76,7 +75,7 @@ class Local(NamedTuple):
 
 @jax.jit
 def _curvature_pass(problem: Problem, x: Array, working: WorkingSet) -> tuple[Array, ...]:
-    found = with_fast_math(tapped_evaluator(problem, x, working))(x)
+    found = with_fast_math(problem.evaluated)(x, working)
     return found.value, found.gradient, found.hessian, found.outer.diagonal()
 
 

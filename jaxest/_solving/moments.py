@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxest._arrays import Array
-from jaxest._solving.problem import Columns, Problem, along
-from jaxest._tracing.taps import usable_taps
+from jaxest._solving.problem import Axes, Columns, Problem, along
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +64,7 @@ class MomentProblem(Problem):
 
     def _jacobian(self, x: Array, columns: Columns, weights: Array) -> Array:
         """Of the summed moments, after whitening. Neither way forms an n by m by k array."""
-        if not self.per_row or (taps := usable_taps(self.model.program)) is None:
+        if (taps := self.taps) is None:
             pull = jax.vjp(lambda x: self.moments(x, columns, weights != 0), x)[1]
             return jax.vmap(lambda row: pull(weights[:, None] * row))(self.whitener)[0]
         flat, to_x = jax.vjp(self.flat, x)
@@ -83,7 +82,7 @@ class MomentProblem(Problem):
         ]
         return jax.vmap(to_x)(sum(parts))[0]
 
-    def sums(self, x: Array, basis: Array) -> tuple[Array, ...]:
+    def sums(self, x: Array, basis: Array, axes: Axes | None = None) -> tuple[Array, ...]:
         total, slopes, spread = self._totals(x, basis)
         if self.whitener_of is None:
             pull = total @ self.whitener

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxest._arrays import Array, PyTree, to_host, transformed
-from jaxest._solving.problem import Columns, Evaluation, Problem
+from jaxest._solving.problem import Axes, Columns, Evaluation, Problem
 from jaxest._tracing import devices
 from jaxest._tracing.blocks import WIDE_VECTORS, on_cpu
 from jaxest._tracing.capture import Captured, programs_in
@@ -17,11 +18,11 @@ from jaxest._tracing.fast_math import GAMMAS, with_fast_math
 from jaxest._tracing.streams import Pieces
 
 
-def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:
+def evaluate(problem: Problem, x: Array, basis: Array | Axes) -> Evaluation:
     """One pass over the data. Differentiating along a whitened basis keeps collinear designs accurate."""
-    k, size = len(x), basis.shape[1]
+    k = len(x)
     has_gammas = isinstance(problem.model, Captured) and bool(problem.model.program.primitives & GAMMAS)
-    is_fast = (has_gammas or bool(problem.piece_length)) and on_cpu() and not transformed()
+    is_fast = (has_gammas or problem.is_long) and on_cpu() and not transformed()
     packed = summed(_fast_packed_pass if is_fast else _packed_pass, problem, x, basis)
     # The fast forms take no negative arguments.
     if (
@@ -31,6 +32,7 @@ def evaluate(problem: Problem, x: Array, basis: Array) -> Evaluation:
         and ((x > problem.lower) & (x < problem.upper)).all()
     ):
         packed = summed(_packed_pass, problem, x, basis)
+    size = math.isqrt((len(packed) - 2 - k) // 2)
     return Evaluation(packed[0], packed[1], packed[2 : 2 + k], *packed[2 + k :].reshape(2, size, size))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxest._arrays import Array, to_host
 from jaxest._tracing import devices
@@ -16,6 +17,26 @@ from jaxest._tracing.streams import Pieces, Stream
 from jaxest._tracing.taps import Taps, scores_and_hessian, tap_derivatives, usable_taps
 
 Columns = tuple[Array, ...]
+
+_LONG = 2**14
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """In place of a basis: the coordinates themselves, which spares a product with every row.
+
+    Only the diagonal of the scores' outer product is then sure to be filled.
+    """
+
+    places: Array | None = None
+    """None for all the coordinates."""
+
+    def own(self, values: Array) -> Array:
+        return values if self.places is None else values[..., self.places]
+
+    def basis(self, size: int) -> Array:
+        return np.eye(size) if self.places is None else 1.0 * (np.arange(size)[:, None] == self.places)
 
 
 @jax.tree_util.register_dataclass
@@ -56,10 +77,15 @@ class Problem:
         return any(program.may_have_kinks for program in programs_in(self.model, self.extra, self.spring))
 
     @property
+    def is_long(self) -> bool:
+        """Whether a pass takes long enough to be worth compiling with care."""
+        return self.per_row and len(self.weights) >= _LONG
+
+    @property
     def piece_length(self) -> int | None:
         """If the rows are many, and their terms add up: how many to take at a time."""
-        length = 2**15 * -(-len(self.lower) // 300)
-        return length if self.per_row and len(self.weights) >= 4 * length else None
+        length = _LONG * (2 if len(self.lower) <= 64 else -(-len(self.lower) // 200))
+        return length if self.per_row and len(self.weights) >= max(4 * length, 8 * _LONG) else None
 
     @property
     def pieces(self) -> Pieces | None:
@@ -143,13 +169,19 @@ class Problem:
         return sum_blocks(block, self.columns, self.weights, self.rows_in_block(width))
 
     def rows_in_block(self, width: int) -> int:
-        return max(block_length(2 * width), 512) if self.per_row else len(self.weights)
+        """All of them if they are few, since a loop takes as long to compile as its body."""
+        n = len(self.weights)
+        return max(block_length(4 * width), 512) if self.per_row and n > 6 * block_length(width) else n
 
-    def sums(self, x: Array, basis: Array) -> tuple[Array, ...]:
-        """The fields of an `Evaluation`, without `added`."""
-        taps = usable_taps(self.model.program) if self.per_row and isinstance(self.model, Captured) else None
-        if taps is not None and 2 * len(taps.shared) <= basis.shape[1]:
-            return self._tapped_sums(taps, x, basis)
+    @property
+    def taps(self) -> Taps | None:
+        return usable_taps(self.model.program) if self.per_row and isinstance(self.model, Captured) else None
+
+    def sums(self, x: Array, basis: Array, axes: Axes | None = None) -> tuple[Array, ...]:
+        """The fields of an `Evaluation`, without `added`. `axes` says that the basis is theirs."""
+        axes, taps = axes if self.chart is None else None, self.taps
+        if taps is not None and (axes is not None or 2 * len(taps.shared) <= basis.shape[1]):
+            return self._tapped_sums(taps, x, basis, axes)
 
         def block(columns: Columns, weights: Array) -> tuple[Array, ...]:
             (gradient, total, terms), (bends, _, scores) = along(
@@ -160,21 +192,23 @@ class Problem:
         value, magnitude, gradient, bends, outer = self.over_blocks(block, len(x))
         return value, magnitude, gradient, bends @ basis, outer
 
-    def _tapped_sums(self, taps: Taps, x: Array, basis: Array) -> tuple[Array, ...]:
+    def _tapped_sums(self, taps: Taps, x: Array, basis: Array, axes: Axes | None) -> tuple[Array, ...]:
         """The model is differentiated in its taps alone, whatever the number of parameters."""
         flat, turned = (x, basis.T) if self.chart is None else along(self.chart, x, basis)
 
         def block(columns: Columns, weights: Array) -> tuple[Array, ...]:
             n, columns = len(weights), self.counted(columns, weights != 0)
             tapped = functools.partial(taps.by_row, self.model, columns=columns, n=n)
-            values, slopes = along(tapped, flat, turned.T)
+            values, pull_back = jax.vjp(tapped, flat)
+            if axes is None:
+                loadings = [own.T for own in along(tapped, flat, turned.T)[1]]
+            else:
+                loadings = [*map(axes.own, taps.slopes_by_row(self.model, flat, columns, n))]
             terms, *rest = derivatives = self.tap_derivatives(taps, n)(values, columns)
-            scores, hessian = scores_and_hessian(
-                derivatives, [own.reshape(len(turned), -1) for own in slopes], weights
-            )
+            scores, hessian = scores_and_hessian(derivatives, [*map(jnp.atleast_2d, loadings)], weights)
             pulls = [weights @ own if shared else weights * own for own, shared in zip(rest, taps.shared)]
-            gradient = jax.vjp(tapped, flat)[1](pulls)[0]
-            return weights @ terms, weights @ abs(terms), gradient, hessian, (scores * weights) @ scores.T
+            outer = (scores.T * weights) @ scores if axes is None else jnp.diag(weights @ scores**2)
+            return weights @ terms, weights @ abs(terms), pull_back(pulls)[0], hessian, outer
 
         value, magnitude, gradient, hessian, outer = self.over_blocks(block, len(x))
         if self.chart is not None:
@@ -191,8 +225,10 @@ class Problem:
 
         return jax.vmap(one, (taps.axes, 0), axis_size=n)
 
-    def evaluated(self, x: Array, basis: Array, sums: tuple[Array, ...] | None = None) -> "Evaluation":
-        value, magnitude, gradient, hessian, outer = self.sums(x, basis) if sums is None else sums
+    def evaluated(self, x: Array, directions: Array | Axes) -> "Evaluation":
+        axes = directions if isinstance(directions, Axes) else None
+        basis = directions if axes is None else axes.basis(len(x))
+        value, magnitude, gradient, hessian, outer = self.sums(x, basis, axes)
         if self.extra is not None or self.spring is not None:
             (added, pull), (_, stiffness) = along(jax.value_and_grad(self.added), x, basis)
             value, magnitude = value + added, magnitude + abs(added)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxest._arrays import Array, is_traced
-from jaxest._solving.problem import Problem
+from jaxest._solving.problem import Axes, Problem
 from jaxest._solving.verdict import Solution, through_chart
 from jaxest._tracing.capture import Captured
 
@@ -24,10 +24,7 @@ def pulls(problem: Problem, gradient: Array) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class WorkingSet:
-    places: Array | None = None
-    """None for all the coordinates."""
-
+class WorkingSet(Axes):
     @classmethod
     def of(cls, problem: Problem, l1: Array, x: Array, gradient: Array) -> "WorkingSet":
         """Those that are free, and the zeros that are pulled hardest. Its sizes are few, and compile once."""
@@ -40,9 +37,6 @@ class WorkingSet:
         urgency = np.where(is_free, np.inf, pulls(problem, gradient) / np.where(is_free, 1.0, l1))
         return cls(np.sort(np.argsort(-urgency)[:size]))
 
-    def own(self, values: Array) -> Array:
-        return values if self.places is None else values[..., self.places]
-
     def placed(self, own: Array, others: Array) -> Array:
         """`others`, with `own` in the set's rows."""
         if self.places is None:
@@ -52,9 +46,6 @@ class WorkingSet:
         values = np.array(others)
         values[self.places] = own
         return values
-
-    def basis(self, size: int) -> Array:
-        return np.eye(size) if self.places is None else 1.0 * (np.arange(size)[:, None] == self.places)
 
     def misses(self, problem: Problem, l1: Array, gradient: Array) -> Array:
         """Whether a coordinate outside the set would leave zero."""

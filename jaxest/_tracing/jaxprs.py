@@ -86,9 +86,16 @@ def is_jaxs_own(traced: Any) -> bool:
 
 
 def own_name(eqn: JaxprEqn) -> str:
-    """Of the function that is called, if it is JAX's."""
-    body = body_of(eqn).jaxpr
-    return body.debug_info.func_name if is_jaxs_own(body) else ""
+    """Of the elementwise function that is called, if it is JAX's.
+
+    `vmap` keeps the name of a call inside which it moves the axes, and which is then another function.
+    """
+    body, rank = body_of(eqn).jaxpr, aval(eqn.outvars[0]).ndim
+    if not is_jaxs_own(body) or any(aval(atom).ndim not in (0, rank) for atom in eqn.invars):
+        return ""
+    return (
+        "" if any(inner.primitive.name == "transpose" for inner in walk(body)) else body.debug_info.func_name
+    )
 
 
 def is_sealed(eqn: JaxprEqn) -> bool:

@@ -9,13 +9,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxest._arrays import Array
-from jaxest._tracing.jaxprs import body_of, is_jaxs_own
+from jaxest._tracing.jaxprs import own_name
 
 _LARGE = 100.0
 
 
 def is_betaln(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "jit" and eqn.params["name"] == "_betaln" and is_jaxs_own(body_of(eqn).jaxpr)
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "_betaln" and bool(own_name(eqn))
 
 
 def log_beta(a: Array, b: Array) -> Array:

@@ -49,6 +49,9 @@ class Taps:
         """Each scalar's gradient in the parameters."""
         return [jax.grad(lambda x, a=a: self.values(model, x, row)[a])(flat) for a in range(len(self.shared))]
 
+    def slopes_by_row(self, model: Captured, flat: Array, columns: Sequence[Array], n: int) -> list[Array]:
+        return jax.vmap(lambda row: self.slopes(model, flat, row), out_axes=self.axes, axis_size=n)(columns)
+
     def term(self, model: Captured, values: Sequence[Array], row: Sequence[Array]) -> Array:
         jaxpr, scalars = model.program.closed.jaxpr, iter(values)
         known = _inputs(model, None, row)
@@ -81,16 +84,20 @@ def tap_derivatives(term: Callable[[list[Array]], Array], values: list[Array]) -
 def scores_and_hessian(
     derivatives: list[Array], loadings: list[Array], weights: Array
 ) -> tuple[Array, Array]:
-    """From `tap_derivatives` by row, and each tap's k by n slopes, which are k by 1 if it is shared."""
+    """From `tap_derivatives` by row, and each tap's n by k slopes, which are 1 by k if it is shared."""
     count = len(loadings)
     bends = dict(zip(itertools.combinations_with_replacement(range(count), 2), derivatives[1 + count :]))
     hessian: Array = 0.0
     for a, own in enumerate(loadings):
         # The pairs above the diagonal count twice, for their mirror images.
-        others = [b for b in range(count) if b == a or (loadings[b].shape[1], b) < (own.shape[1], a)]
-        bent = sum((1 if a == b else 2) * weights * bends[min(a, b), max(a, b)] * loadings[b] for b in others)
-        hessian += (bent if own.shape[1] > 1 else jnp.sum(bent, 1, keepdims=True)) @ own.T
-    return sum(slope * own for slope, own in zip(derivatives[1:], loadings)), (hessian + hessian.T) / 2
+        others = [b for b in range(count) if b == a or (len(loadings[b]), b) < (len(own), a)]
+        bent = sum(
+            (1 if a == b else 2) * weights * bends[min(a, b), max(a, b)] * loadings[b].T for b in others
+        )
+        hessian += (bent if len(own) > 1 else jnp.sum(bent, 1, keepdims=True)) @ own
+    return sum(slope[:, None] * own for slope, own in zip(derivatives[1:], loadings)), (
+        hessian + hessian.T
+    ) / 2
 
 
 def forward_tap_derivatives(term: Callable[[list[Array]], Array], values: list[Array]) -> list[Array]:

@@ -115,7 +115,7 @@ def test_other_models(name):
 def test_tapped_pass_equals_the_plain_one(name):
     solution, problem = fitted(name)._source.solution, fitted(name)._source.problem
     factor, rng = solution.jacobian @ solution.root, np.random.default_rng(0)
-    tapped = passes.prepare_pass(problem, solution.flat, factor)
+    tapped, rough = (passes.prepare_pass(problem, solution.flat, factor, unit) for unit in (None, 1.0))
     plain = passes.PlainPass(tapped.problem, solution.flat, factor)
     z, weights = rng.normal(size=(3, factor.shape[1])) / 3, rng.poisson(1, (3, len(problem.weights)))
     assert isinstance(tapped, passes.TappedPass)
@@ -123,6 +123,21 @@ def test_tapped_pass_equals_the_plain_one(name):
     for at, point in ((z, z), (None, 0 * z)):
         for ours, reference in zip(call(tapped, at), call(plain, point)):
             assert_allclose(ours, reference, rtol=1e-8, atol=1e-9)
+    # What decides a refit keeps all its digits. Only what steers it does not.
+    for ours, reference, atol in zip(call(rough, z), call(plain, z), (1e-9, 1e-9, 1e-5)):
+        assert_allclose(ours, reference, rtol=1e-8, atol=atol)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_replicates_do_not_depend_on_units_beyond_single_precision(scale):
+    def replicates(scale):
+        loss = lambda b, row: (row["y"] - b[0] - b[1] * row["x"]) ** 2  # noqa: E731
+        return (
+            jx.m_estimate(loss, np.zeros(2), {"x": x + 1e4, "y": y * scale}).bootstrap(20).replicates / scale
+        )
+
+    x, y = np.random.default_rng(0).normal(size=(2, 50))
+    assert_allclose(replicates(scale), replicates(1.0), rtol=1e-5)
 
 
 def test_separated_resamples_are_counted_and_signed():

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,6 +13,7 @@ from jaxest._tracing.taps import usable_taps
 from tests.models import fitted
 
 POSITIVE = np.concatenate([np.logspace(-100, 100, 401), np.linspace(0.01, 20, 2000)])
+BOTH_SIDES = np.linspace(-20, 20, 4001)
 AROUND_ZERO = np.concatenate([np.logspace(-30, 3, 400), -np.logspace(-30, -1e-3, 400), [0.0]])
 
 
@@ -22,6 +24,10 @@ AROUND_ZERO = np.concatenate([np.logspace(-30, 3, 400), -np.logspace(-30, -1e-3,
         (fast_math.log, np.log, POSITIVE, 0),
         (fast_math.log1p, np.log1p, AROUND_ZERO, 0),
         (fast_math.erf, special.erf, AROUND_ZERO, 0),
+        (fast_math.erfc, special.erfc, BOTH_SIDES, 0),
+        (fast_math.log_ndtr, special.log_ndtr, np.append(BOTH_SIDES, [-1e3, -1e9]), 0),
+        (fast_math.logistic, special.expit, 30 * BOTH_SIDES, 0),
+        (lambda x: fast_math.logaddexp(x, 0.0), lambda x: np.logaddexp(x, 0), 30 * BOTH_SIDES, 0),
         (fast_math.lgamma, special.gammaln, POSITIVE, 1e-13),
         (fast_math.digamma, special.digamma, POSITIVE, 1e-13),
         (fast_math.trigamma, lambda x: special.polygamma(1, x), POSITIVE, 0),
@@ -29,6 +35,15 @@ AROUND_ZERO = np.concatenate([np.logspace(-30, 3, 400), -np.logspace(-30, -1e-3,
 )
 def test_fast_functions_equal_scipy(fast, exact, x, atol):
     assert_allclose(jax.jit(fast)(x), exact(x), rtol=1e-13, atol=atol)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_fast_slopes_of_a_probit_equal_mpmath():
+    x = [-1e6, -51.0, -49.0, -3.0, 0.0, 2.0, 30.0]
+    with mpmath.workdps(60):
+        slopes = [mpmath.npdf(at) / mpmath.ncdf(at) for at in x]
+        expected = np.array([slopes, [mpmath.mpf(at) + slope for at, slope in zip(x, slopes)]], float)
+    assert_allclose(fast_math.log_ndtr_slope(jnp.array(x)), expected, rtol=1e-11)
 
 
 @pytest.mark.usefixtures("x64")

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 
 import jaxest as jx
 from jaxest._tracing.capture import capture
+from jaxest._tracing.fast_math import with_fast_math
 from tests.models import D1, unit_normal
 
 
@@ -220,3 +221,13 @@ def test_a_callback_is_never_rounded():
 
     y = 1e3 + np.random.default_rng(0).normal(size=200_000)
     assert_allclose(jx.m_estimate(lambda m, y: (cube(y) - m) ** 2, 0.0, y).params, (y**3).mean(), 1e-12)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_function_that_vmap_has_turned_is_not_swapped():
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 3, 3))
+    turned = jax.vmap(jax.scipy.special.betaln, (0, 1))
+    assert_allclose(
+        jx.Estimate(1.0, [[1.0]]).delta(lambda s: turned(s * a, s * b)).params, scipy.special.betaln(a, b.T)
+    )
+    assert_allclose(with_fast_math(jax.vmap(jnp.logaddexp, (0, 1)))(a, b), np.logaddexp(a, b.T))
