@@ -10,6 +10,7 @@ import jax
 from bench import (
     bootstrap,
     calibration,
+    features,
     fitting,
     inference,
     lasso,
@@ -41,6 +42,7 @@ SECTIONS = {
     "lasso": lasso.run,
     "regress": regressions.run,
     "scaling": regressions.run_scaling,
+    "feature": features.run,
     "training": networks.run_training,
     "diagonal": networks.run_diagonals,
     "nist": nist.run,

@@ -5,13 +5,25 @@ They are timed on the first replicates, and their time is scaled up to the full 
 """
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from bench import peers
 from bench.cases import real_cases
-from bench.timing import geometric_mean, heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import (
+    COSTS,
+    cost_of,
+    geometric_mean,
+    heading,
+    ratio,
+    require_agreement,
+    row,
+    timed,
+    warm,
+)
 
 ACCURACY = 1e-4
 BATCH_SIZES = [None, 4, 16, 64, 256]
@@ -21,15 +33,13 @@ def run(options):
     count, ratios = options.replicates, []
     heading(
         f"Bootstrap, {count:,} replicates",
-        *("model", "rows by parameters", "jaxest first", "jaxest warm", "vs JAX first", "vs JAX warm"),
-        *("vs statsmodels first", "vs statsmodels warm", "largest error"),
+        *("model", "rows by parameters", *COSTS, "vs JAX first", "vs JAX warm"),
+        *("vs statsmodels first", "vs statsmodels warm", "in gradient passes", "largest error"),
     )
     for case in real_cases(options.data):
         fit = case.fit()
-        jax.clear_caches()
-        ours = functools.partial(fit.bootstrap, count, progress=False)
-        first, boot = timed(ours)
-        best = warm(ours)
+        cost, boot = cost_of(functools.partial(fit.bootstrap, count, progress=False))
+        first, best, _ = cost
 
         sample = min(count, 256 * int(np.clip(4000 // len(case.y), 1, 8)))
         weights = np.stack([boot.weights(i) for i in range(sample)])
@@ -47,8 +57,9 @@ def run(options):
         ratios.append(
             [(compiling + count * each) / first, count * each / best, looped / first, looped / best]
         )
-        row(case.name, case.size, seconds(first), seconds(best), *map(ratio, ratios[-1]), f"{error:.0e}")
-    row("geometric mean", "", "", "", *(ratio(geometric_mean(column)) for column in zip(*ratios)), "")
+        passes = best / count / _gradient_pass(case, fit, data, weights)
+        row(case.name, case.size, *cost.cells, *map(ratio, ratios[-1]), f"{passes:.1f}", f"{error:.0e}")
+    row("geometric mean", *[""] * 4, *(ratio(geometric_mean(column)) for column in zip(*ratios)), "", "")
 
 
 def _loosest(refits, rules, gap, name):
@@ -73,6 +84,21 @@ def _hand_written(case, fit, data, weights, gap):
         first, best = timed(call)[0], warm(call, 2)
         timings.append((first - best, best / len(weights)))
     return min(timings, key=lambda timing: timing[1])
+
+
+def _gradient_pass(case, fit, data, weights):
+    """The floor: the time of one gradient for a replicate, at the best batch size, on all cores."""
+    points = fit.flat + fit.se * np.random.default_rng(0).normal(size=(len(weights), len(fit.flat))) / 100
+    shares = jax.device_put(list(zip(*(np.array_split(a, os.cpu_count()) for a in (points, weights)))))
+    with ThreadPoolExecutor(len(shares)) as pool:
+
+        def passes(batch_size):
+            def one(share):
+                return np.asarray(peers.jax_gradients(case.family.loglik, data, *share, batch_size))
+
+            return list(pool.map(one, shares))
+
+        return min(warm(functools.partial(passes, size), 4) for size in BATCH_SIZES) / len(weights)
 
 
 def _statsmodels(case, fit, weights, gap):

@@ -120,3 +120,15 @@ def simulated_logit(n, k):
     x[:, 0] = 1
     y = rng.logistic(size=n) < x @ rng.normal(size=k) / np.sqrt(k)
     return Case("logit, simulated", FAMILIES["logit"], x, y.astype(float))
+
+
+class Job(NamedTuple):
+    """Two calls that give the same numbers, to within `limit` of the largest."""
+
+    ours: Callable
+    peer: str = ""
+    theirs: Callable | None = None
+    limit: float = 1e-5
+    scale: float = 1
+    """What the peer's time is multiplied by, if it makes only some of the replicates."""
+    compiles: bool = False

@@ -9,13 +9,13 @@ import numpy as np
 
 from bench import peers
 from bench.cases import real_cases, simulated_cases
-from bench.timing import heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, cost_of, heading, ratio, require_agreement, row, seconds, timed, warm
 
 
 def run_fits(options):
     heading(
         "One fit with errors, from zeros",
-        *("model", "rows by parameters", "jaxest first", "jaxest warm", "vs JAX first", "vs JAX warm"),
+        *("model", "rows by parameters", *COSTS, "vs JAX first", "vs JAX warm"),
         *("vs statsmodels first", "vs statsmodels warm"),
     )
     for case in itertools.chain(real_cases(options.data), simulated_cases(options.data)):
@@ -32,9 +32,7 @@ def run_fits(options):
             return fit.params, fit.bse
 
         cells, repeats = [], 2 if len(case.y) > 100_000 else 10
-        jax.clear_caches()
-        first, (estimate, se) = timed(ours)
-        best = warm(ours, repeats)
+        cost, (estimate, se) = cost_of(ours, repeats)
         for peer in (by_hand, built_in):
             jax.clear_caches()
             peer_first, answer = timed(peer)
@@ -42,8 +40,8 @@ def run_fits(options):
                 cells += ["fails"] * 2  # undamped Newton cannot start from zeros
                 continue
             require_agreement(case.name, (abs(np.array(answer) - [estimate, se]) / se).max(), 1e-4)
-            cells += [ratio(peer_first / first), ratio(warm(peer, repeats) / best)]
-        row(case.name, case.size, seconds(first), seconds(best), *cells)
+            cells += [ratio(peer_first / cost.first), ratio(warm(peer, repeats) / cost.warm)]
+        row(case.name, case.size, *cost.cells, *cells)
 
 
 _DATA = """

@@ -9,13 +9,22 @@ from iminuit import Minuit
 
 import jaxest as jx
 from bench.cases import real_cases
-from bench.timing import geometric_mean, heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import (
+    COSTS,
+    cost_of,
+    geometric_mean,
+    heading,
+    ratio,
+    require_agreement,
+    row,
+    warm,
+)
 
 
 def run_profiles(options):
     heading(
         "95% profile intervals of every parameter",
-        *("model", "rows by parameters", "jaxest first", "jaxest warm", "vs MINOS warm", "largest gap"),
+        *("model", "rows by parameters", *COSTS, "vs MINOS warm", "largest gap"),
     )
     ratios = []
     for case in real_cases(options.data):
@@ -24,8 +33,7 @@ def run_profiles(options):
         def ours(fit=fit):
             return fit.profile().conf_int()
 
-        first, limits = timed(ours)
-        best, timings = warm(ours, 5), []
+        (cost, limits), timings = cost_of(ours, 5), []
         for with_gradient in (False, True):
             minuit = _minuit(case, fit, with_gradient)
             timings.append(warm(functools.partial(minuit.minos, cl=0.95), 2))
@@ -35,9 +43,9 @@ def run_profiles(options):
             ]
             gap = (abs(theirs - limits) / fit.se[:, None]).max()
             require_agreement(case.name, gap, 0.05)  # MINOS stops at about a hundredth of an error
-        ratios.append(min(timings) / best)
-        row(case.name, case.size, seconds(first), seconds(best), ratio(ratios[-1]), f"{gap:.0e}")
-    row("geometric mean", "", "", "", ratio(geometric_mean(ratios)), "")
+        ratios.append(min(timings) / cost.warm)
+        row(case.name, case.size, *cost.cells, ratio(ratios[-1]), f"{gap:.0e}")
+    row("geometric mean", *[""] * 4, ratio(geometric_mean(ratios)), "")
 
 
 def _minuit(case, fit, with_gradient):
@@ -56,8 +64,8 @@ def _minuit(case, fit, with_gradient):
 
 def run_sandwiches(options):
     heading(
-        "Errors of a fitted regression with 10 columns, warm",
-        *("covariance", "100,000 rows", "1,000,000 rows", "growth", "vs statsmodels at 1,000,000"),
+        "Errors of a fitted regression with a million rows and 10 columns",
+        *("covariance", *COSTS, "growth from 100,000 rows", "vs statsmodels warm"),
     )
     fits = []
     for n in (100_000, 1_000_000):
@@ -83,13 +91,12 @@ def run_sandwiches(options):
     }
     for name, (kind, theirs) in kinds.items():
         calls = [lambda fit=fit, kind=kind: fit.with_cov(kind).se for fit in fits]
-        se = [call() for call in calls][-1]
-        small, large = map(warm, calls)
+        (small, _), (large, se) = map(cost_of, calls)
         versus = ""
         if theirs:
             require_agreement(name, abs(peer.get_robustcov_results(**theirs).bse / se - 1).max(), 1e-6)
-            versus = ratio(warm(lambda theirs=theirs: _again(peer, theirs)) / large)
-        row(name, seconds(small), seconds(large), ratio(large / small), versus)
+            versus = ratio(warm(lambda theirs=theirs: _again(peer, theirs)) / large.warm)
+        row(name, *large.cells, ratio(large.warm / small.warm), versus)
 
 
 def _again(peer, options):

@@ -3,14 +3,13 @@
 import functools
 import warnings
 
-import jax
 import numpy as np
 from jax.nn import softplus
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import jaxest as jx
-from bench.timing import chosen, heading, loosest, ratio, row, seconds, timed, warm
+from bench.timing import COSTS, chosen, cost_of, heading, loosest, ratio, row
 
 CASES = {
     f"{n:,} by {k:,}": (n, k) for n, k in [(500, 10), (10_000, 50), (100_000, 20), (5000, 300), (200, 1000)]
@@ -63,20 +62,18 @@ def _shortfall(data, path, lowest, solver, tolerance):
 
 def run(options):
     solvers = ("liblinear", "saga")
-    columns = ["jaxest first", "jaxest warm", *(f"vs {solver} warm" for solver in solvers)]
+    columns = [*COSTS, *(f"vs {solver} warm" for solver in solvers)]
     heading(f"Logistic lasso, {_COUNT} strengths", "rows by columns", *columns)
     for name, size in chosen(options, CASES).items():
         data = simulated(*size)
-        jax.clear_caches()
-        first, path = timed(call := functools.partial(path_of, data))
-        own, lowest = warm(call), _objectives(data, path.strengths, path.estimates)
+        cost, path = cost_of(functools.partial(path_of, data))
+        lowest = _objectives(data, path.strengths, path.estimates)
         peers = [
             loosest(functools.partial(_shortfall, data, path, lowest, solver), 10.0 ** -np.arange(2, 7), 0.1)
             for solver in solvers
         ]
         row(
             name,
-            seconds(first),
-            seconds(own),
-            *(ratio(peer / own) if peer else "not reached" for peer in peers),
+            *cost.cells,
+            *(ratio(peer / cost.warm) if peer else "not reached" for peer in peers),
         )

@@ -6,14 +6,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
 import jaxest as jx
-from bench.timing import chosen, heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, chosen, cost_of, heading, ratio, require_agreement, row
 
 _CASES = {"2,000 rows in 100 groups": (2000, 100), "100,000 rows in 5,000 groups": (100_000, 5000)}
 _PACKAGES = ("glmmTMB", "lme4")
@@ -50,11 +49,10 @@ def _in_r(package, data):
 
 def run(options):
     columns = [f"vs {package} warm" for package in _PACKAGES]
-    heading("Poisson mixed model", "data", "job", "jaxest first", "jaxest warm", *columns)
+    heading("Poisson mixed model", "data", "job", *COSTS, *columns)
     for name, size in chosen(options, _CASES).items():
         data = simulated(*size)
         peers = [_in_r(package, data) for package in _PACKAGES]
-        jax.clear_caches()
         fit = fitted(data)
         for peer in peers:
             if peer is not None:
@@ -66,7 +64,6 @@ def run(options):
                 functools.partial(fit.bootstrap, 200, scheme, progress=False),
             )
         for i, (job, (count, call)) in enumerate(jobs.items(), 1):
-            jax.clear_caches()
-            first, own = timed(call)[0], warm(call, 3 if count == 1 else 1)
-            ratios = ["skipped" if peer is None else ratio(count * peer[i] / own) for peer in peers]
-            row(name, job, seconds(first), seconds(own), *ratios)
+            cost = cost_of(call, 3 if count == 1 else 1)[0]
+            ratios = ["skipped" if peer is None else ratio(count * peer[i] / cost.warm) for peer in peers]
+            row(name, job, *cost.cells, *ratios)

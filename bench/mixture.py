@@ -2,14 +2,13 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import multivariate_normal, norm
 from sklearn.mixture import GaussianMixture
 
 import jaxest as jx
-from bench.timing import chosen, heading, loosest, ratio, row, seconds, timed, warm
+from bench.timing import COSTS, chosen, cost_of, heading, loosest, ratio, row
 
 # The rows, the states' shares and their means. Each state has unit variance.
 CASES = {
@@ -62,15 +61,13 @@ def run(options):
     heading(
         "Normal mixtures",
         "data",
-        "jaxest first",
-        "jaxest warm",
+        *COSTS,
         "vs scikit-learn first",
         "vs scikit-learn warm",
     )
     for name, case in chosen(options, CASES).items():
         y, means = simulated(*case)
-        jax.clear_caches()
-        first, fit = timed(call := functools.partial(fitted, y, means))
-        own, tolerances = warm(call), 10.0 ** -np.arange(6) / len(y)
+        cost, fit = cost_of(functools.partial(fitted, y, means))
+        tolerances = 10.0 ** -np.arange(6) / len(y)
         peer = loosest(functools.partial(_shortfall, y, means, fit.loglik), tolerances, 0.1)
-        row(name, seconds(first), seconds(own), ratio(peer / first), ratio(peer / own))
+        row(name, *cost.cells, ratio(peer / cost.first), ratio(peer / cost.warm))

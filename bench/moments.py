@@ -13,16 +13,14 @@ from statsmodels.sandbox.regression import gmm
 from statsmodels.treatment.treatment_effects import TreatmentEffect
 
 import jaxest as jx
-from bench.timing import heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, cost_of, heading, ratio, require_agreement, row, timed, warm
 
-COLUMNS = ("rows by parameters", "jaxest first", "jaxest warm", "vs statsmodels warm", "vs delicatessen warm")
+COLUMNS = ("rows by parameters", *COSTS, "vs statsmodels warm", "vs delicatessen warm")
 
 
 def compare(name, size, ours, *peers):
     """Each contender gives estimates and errors. A peer that misses ours by 1% of an error is marked."""
-    jax.clear_caches()
-    first, (estimate, se) = timed(ours)
-    best, cells = warm(ours, 5), []
+    (cost, (estimate, se)), cells = cost_of(ours, 5), []
     for peer in peers:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -30,10 +28,13 @@ def compare(name, size, ours, *peers):
             took = min(took, warm(peer, 5)) if took < 2 else took
         gaps = abs(np.array(answer) - [estimate, se]) / se
         cells.append(
-            (gaps.max(), ratio(took / best) + ("" if gaps.max() < 0.01 else f" (off by {gaps.max():.1g})"))
+            (
+                gaps.max(),
+                ratio(took / cost.warm) + ("" if gaps.max() < 0.01 else f" (off by {gaps.max():.1g})"),
+            )
         )
     require_agreement(name, min(gap for gap, _ in cells), 0.01)
-    row(name, size, seconds(first), seconds(best), *(cell for _, cell in cells))
+    row(name, size, *cost.cells, *(cell for _, cell in cells))
 
 
 def _with_ones(*columns):

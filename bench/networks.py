@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxest as jx
 from bench.network_tasks import TASKS
-from bench.timing import chosen, heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, chosen, cost_of, heading, ratio, require_agreement, row, seconds, timed, warm
 
 RATES = [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
 STRIDE = 25
@@ -103,7 +103,7 @@ def run_training(options):
 def run_diagonals(options):
     heading(
         "Exact diagonal Fisher information of 1,024 examples",
-        *("network", "jaxest first", "jaxest warm", "vs JAX first", "vs JAX warm", "K-FAC factors warm"),
+        *("network", *COSTS, "vs JAX first", "vs JAX warm", "K-FAC factors warm"),
     )
     for name, build in chosen(
         options, {name: TASKS[name] for name in ("deep autoencoder", "convolutional")}
@@ -117,18 +117,17 @@ def run_diagonals(options):
             )
             return jax.block_until_ready(found.diagonal())
 
-        first, found = timed(ours)
-        timings = []
+        (cost, found), timings = cost_of(ours), []
         for batch_size in (1, 8, 64):
             peer = functools.partial(jax.jit(functools.partial(_diagonal, task, batch_size)), params, inputs)
             cold, exact = timed(lambda peer=peer: jax.block_until_ready(peer()))
             timings.append((warm(lambda peer=peer: jax.block_until_ready(peer()), 2), cold))
         found, exact = (ravel_pytree(tree)[0] for tree in (found, exact))
         require_agreement(name, float(abs(found - exact).max() / exact.max()), 5e-3, "of the largest")
-        best, (peer_warm, peer_first) = warm(ours), min(timings)
+        peer_warm, peer_first = min(timings)
         ours("kfac")
-        gains = ratio(peer_first / first), ratio(peer_warm / best)
-        row(name, seconds(first), seconds(best), *gains, seconds(warm(lambda ours=ours: ours("kfac"))))
+        gains = ratio(peer_first / cost.first), ratio(peer_warm / cost.warm)
+        row(name, *cost.cells, *gains, seconds(warm(lambda ours=ours: ours("kfac"))))
 
 
 def _diagonal(task, batch_size, params, inputs):

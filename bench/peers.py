@@ -41,6 +41,12 @@ def jax_refits(loglik, estimate, data, weights, stop, batch_size):
     return lax.map(refit, weights, batch_size=batch_size)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def jax_gradients(loglik, data, points, weights, batch_size):
+    gradient = jax.grad(lambda theta, weights: weights @ jax.vmap(loglik, (None, 0))(theta, data))
+    return lax.map(lambda own: gradient(*own), (points, weights), batch_size=batch_size)
+
+
 def statsmodels_fit(model, x, y, start=None, tol=1e-8):
     """A built-in model by Newton's method. Only the negative binomial's default start needs BFGS."""
     method = "bfgs" if start is None and "Negative" in model.__name__ else "newton"

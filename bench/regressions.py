@@ -15,7 +15,7 @@ from statsmodels.miscmodels.tmodel import TLinearModel
 from statsmodels.othermod.betareg import BetaModel
 
 import jaxest as jx
-from bench.timing import chosen, heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, chosen, cost_of, heading, ratio, require_agreement, row, timed, warm
 
 FORMULA = "y ~ x0 + x1 + x2 + x3 + x4"
 SIZES = ((1000, 20), (10**6, 2))
@@ -98,8 +98,7 @@ def run(options):
         "Ready regressions, with errors",
         "family",
         "rows",
-        "jaxest first",
-        "jaxest warm",
+        *COSTS,
         "vs statsmodels warm",
     )
     for family, (draw, model, settings) in chosen(options, FAMILIES).items():
@@ -117,17 +116,16 @@ def run(options):
                     place = fit.model.exog_names.index("x0")
                     return [np.asarray(values)[place].flat[0] for values in (fit.params, fit.bse)]
 
-            (first, table), (peer, (slope, error)) = timed(ours), timed(theirs)
+            (cost, table), (peer, (slope, error)) = cost_of(ours, repeats), timed(theirs)
             own = table[table.index.str.endswith("x0")].iloc[0]
             require_agreement(family, abs(own.estimate - slope) / error, 0.05)
-            best = warm(ours, repeats)
             peer = peer if peer > 5 else min(peer, warm(theirs, repeats))
-            row(family, f"{n:,}", seconds(first), seconds(best), ratio(peer / best))
+            row(family, f"{n:,}", *cost.cells, ratio(peer / cost.warm))
 
 
 def run_scaling(options):
     """SciPy's BFGS has the exact gradient and starts at the estimate. It is timed on the first replicates."""
-    heading("4,000 refits of a scaling law to 240 runs", "jaxest first", "jaxest warm", "vs SciPy warm")
+    heading("4,000 refits of a scaling law to 240 runs", "runs", *COSTS, "vs SciPy warm")
     rng = np.random.default_rng(0)
     size, tokens = 10 ** rng.uniform(7.8, 10.2, 240), 10 ** rng.uniform(9, 11.5, 240)
     loss = (1.82 + 480 / size**0.35 + 2100 / tokens**0.37) * np.exp(rng.laplace(0, 0.005, 240))
@@ -136,8 +134,7 @@ def run_scaling(options):
         size, compute, loss = runs[["Model Size", "Training FLOP", "loss"]].to_numpy().T
         tokens = compute / (6 * size)
     fit = jx.models.scaling_law(size, tokens, loss)
-    ours = functools.partial(fit.bootstrap, 4000, progress=False)
-    first, boot = timed(ours)
+    cost, boot = cost_of(functools.partial(fit.bootstrap, 4000, progress=False), 1)
     logs = np.log([size, tokens])
 
     def misfit(p, weights):
@@ -155,4 +152,4 @@ def run_scaling(options):
     )
     gaps = abs(refits[:, 3:] - boot.replicates[:200, 3:]) / boot.replicates[:, 3:].std(0)
     require_agreement("scaling law", np.quantile(gaps, 0.95), 1e-2)
-    row(seconds(first), seconds(best := warm(ours, 1)), ratio(20 * peer / best))
+    row("Chinchilla's" if path else "simulated", *cost.cells, ratio(20 * peer / cost.warm))

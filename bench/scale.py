@@ -9,7 +9,7 @@ import numpy as np
 
 from bench import peers
 from bench.cases import simulated_logit
-from bench.timing import chosen, heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, chosen, cost_of, heading, ratio, require_agreement, row, seconds, warm
 
 _SCRIPT = """
 import resource, sys, time
@@ -84,13 +84,11 @@ def run_devices(options):
         f"Throughput, {count:,} replicates",
         "devices",
         "rows by parameters",
-        "jaxest first",
-        "jaxest warm",
+        *COSTS,
         "vs vmap warm",
     )
     fit = case.fit()
-    ours = functools.partial(fit.bootstrap, count, progress=False)
-    first, boot = timed(ours)
+    cost, boot = cost_of(functools.partial(fit.bootstrap, count, progress=False))
     sample = min(count, 256 if jax.default_backend() == "cpu" else 4096)
     weights, data = jax.device_put(
         (np.stack([boot.weights(i) for i in range(sample)]), {"x": case.x, "y": case.y})
@@ -103,5 +101,5 @@ def run_devices(options):
     for batch_size in sorted({max(sample // share, 1) for share in (1, 4, 16, 64)}):
         require_agreement("vmap", (abs(refits(batch_size) - boot.replicates[:sample]) / fit.se).max(), 2e-4)
         timings.append(warm(functools.partial(refits, batch_size)) * count / sample)
-    best, devices = warm(ours), f"{jax.device_count()} {jax.devices()[0].device_kind}"
-    row(devices, case.size, seconds(first), seconds(best), ratio(min(timings) / best))
+    devices = f"{jax.device_count()} {jax.devices()[0].device_kind}"
+    row(devices, case.size, *cost.cells, ratio(min(timings) / cost.warm))

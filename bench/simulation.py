@@ -11,7 +11,7 @@ import statsmodels.api as sm
 import jaxest as jx
 from bench import peers
 from bench.cases import FAMILIES
-from bench.timing import heading, ratio, require_agreement, row, seconds, timed, warm
+from bench.timing import COSTS, cost_of, heading, ratio, require_agreement, row, seconds, warm
 
 _LOOPED = 1000
 
@@ -21,8 +21,7 @@ def run_studies(options):
     heading(
         f"Logit study, {count:,} replicates",
         "rows by parameters",
-        "jaxest first",
-        "jaxest warm",
+        *COSTS,
         "statsmodels",
         "vs statsmodels first",
         "vs statsmodels warm",
@@ -40,9 +39,8 @@ def run_studies(options):
             study = jx.study(generate, estimate, truth, count, progress=False)
             return study, study.summary()
 
-        jax.clear_caches()
-        first, (study, _) = timed(ours)
-        best, looped = warm(ours), warm(functools.partial(_looped, n, truth), 2) * count / _LOOPED
+        cost, (study, _) = cost_of(ours, 2)
+        looped = warm(functools.partial(_looped, n, truth), 2) * count / _LOOPED
         data = generate(jax.random.fold_in(jax.random.key(0), 1))
         theirs, own = (
             peers.statsmodels_fit(sm.Logit, np.asarray(data["x"]), np.asarray(data["y"], float)),
@@ -56,7 +54,11 @@ def run_studies(options):
             1e-6,
         )
         row(
-            f"{n:,} by {k}", *map(seconds, (first, best, looped)), ratio(looped / first), ratio(looped / best)
+            f"{n:,} by {k}",
+            *cost.cells,
+            seconds(looped),
+            ratio(looped / cost.first),
+            ratio(looped / cost.warm),
         )
 
 
@@ -90,8 +92,7 @@ def run_statistics(options):
         f"Plain statistics, {count:,} replicates",
         "statistic",
         "rows",
-        "jaxest first",
-        "jaxest warm",
+        *COSTS,
         "vs SciPy first",
         "vs SciPy warm",
         "with BCa, warm",
@@ -116,19 +117,17 @@ def run_statistics(options):
                     data, functools.partial(fn, np), vectorized=True, **options
                 ).confidence_interval
 
-            jax.clear_caches()
-            first, (limits, se) = timed(functools.partial(ours, "percentile"))
+            cost, (limits, se) = cost_of(functools.partial(ours, "percentile"))
             require_agreement(name, abs(limits - theirs("percentile", 100)).max() / se, 30 / count**0.5)
             ours("bca")
-            own, peer = {}, {}
-            for method in ("percentile", "bca"):
-                own[method] = warm(functools.partial(ours, method))
+            own, peer = {"percentile": cost.warm, "bca": warm(functools.partial(ours, "bca"))}, {}
+            for method in own:
                 peer[method] = min(
                     warm(functools.partial(theirs, method, size // n), 2) for size in (10**5, 10**7)
                 )
             ratios = (
-                peer["percentile"] / first,
+                peer["percentile"] / cost.first,
                 peer["percentile"] / own["percentile"],
                 peer["bca"] / own["bca"],
             )
-            row(name, f"{n:,}", seconds(first), seconds(own["percentile"]), *map(ratio, ratios))
+            row(name, f"{n:,}", *cost.cells, *map(ratio, ratios))

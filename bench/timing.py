@@ -1,8 +1,14 @@
 """Clocks and tables."""
 
+import threading
 import time
+from typing import NamedTuple
 
+import jax
 import numpy as np
+import psutil
+
+COSTS = ("jaxest first", "jaxest warm", "memory")
 
 
 def timed(fn):
@@ -14,6 +20,34 @@ def timed(fn):
 def warm(fn, repeats=3):
     """The best of a few calls. The caller has already made the first."""
     return min(timed(fn)[0] for _ in range(repeats))
+
+
+class Cost(NamedTuple):
+    first: float
+    warm: float
+    memory: int
+    """How far the first call raised the process's resident memory, at its peak."""
+
+    @property
+    def cells(self):
+        return seconds(self.first), seconds(self.warm), f"{self.memory / 2**20:,.0f} MiB"
+
+
+def cost_of(fn, repeats=3):
+    """From empty caches. Also gives the result."""
+    jax.clear_caches()
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.01):
+            sizes.append(process.memory_info().rss)
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    first, result = timed(fn)
+    done.set()
+    watcher.join()
+    return Cost(first, warm(fn, repeats), max(*sizes, process.memory_info().rss) - sizes[0]), result
 
 
 def geometric_mean(values):
