@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, PyTree, equilibrated, is_traced, namespace, norm, to_host
+from jaxest._arrays import Array, PyTree, equilibrated, is_traced, namespace, norm, to_host, transformed
 from jaxest._inference.covariances import NO_LAW
 from jaxest._inference.evidence import ModelEvidence
 from jaxest._inference.laws import Law
@@ -25,6 +25,7 @@ from jaxest._results.estimate import Estimate
 from jaxest._results.fit import Fit
 from jaxest._results.state import State
 from jaxest._solving.diagnosis import check_indices
+from jaxest._solving.head_start import subsample
 from jaxest._solving.passes import evaluate, row_terms, scores
 from jaxest._solving.problem import Problem
 from jaxest._solving.steps import generic_vector
@@ -134,6 +135,8 @@ class _Point:
     def nudged(self, high: Array) -> "_Point":
         """Some library derivatives are wrong at one exact point, such as a logit of 0. Steps just off it."""
         problem, x = self.problem, self.x
+        if problem.piece_length and not transformed():  # only rough scales are needed
+            problem = subsample(problem, problem.piece_length)
         outer = evaluate(problem, x, np.eye(len(x))).outer.diagonal()
         xp = namespace(x, outer)
         reach = xp.where((outer > 1e-30) & (outer < np.inf), outer / problem.total_weight, 1.0) ** -0.5

@@ -41,8 +41,8 @@ class Evidence:
     is_rank_one = False
     """Whether each row's information is a multiple of its score's outer product."""
 
-    def information_along(self, directions: Array) -> Array:
-        """For each row, its information along a direction of its own."""
+    def leverages(self, axes: Array) -> Array:
+        """If `is_rank_one`: for each row, the trace of its information along these axes."""
         raise NotImplementedError
 
     def information(self, rows: Array) -> Array:
@@ -78,7 +78,8 @@ class JointEvidence(Evidence):
 
     def _joined(self, series: Sequence[Array]) -> Array:
         parts = [
-            place.spread(np.arange(self.n), values.__getitem__) for place, values in zip(self.places, series)
+            values if place.rows is None else place.spread(np.arange(self.n), values.__getitem__)
+            for place, values in zip(self.places, series)
         ]
         return namespace(parts).concatenate(parts, axis=1)
 
@@ -147,14 +148,14 @@ class ModelEvidence(Evidence):
 
     @property
     def is_rank_one(self) -> bool:  # type: ignore[override]
-        taps = self.problem.taps
-        return (taps is not None and len(taps.shared) == 1) or (
-            self.problem.per_row and isinstance(self.law, Gaussian)
+        problem, taps = self.problem, self.problem.taps
+        has_one_tap = taps is not None and len(taps.shared) == 1
+        return (
+            problem.per_row and not problem.shares_extra and (has_one_tap or isinstance(self.law, Gaussian))
         )
 
-    def information_along(self, directions: Array) -> Array:
-        arguments = (self.basis, directions) if transformed() else jax.device_put((self.basis, directions))
-        parts = [values for _, values in self.on_all_rows(_information_along, 1, *arguments)]
+    def leverages(self, axes: Array) -> Array:
+        parts = [values for _, values in self.on_all_rows(_leverage, 1, self.basis @ axes)]
         return namespace(parts).concatenate(parts)
 
     @functools.cached_property
@@ -262,11 +263,12 @@ def _score_moments(problem: Problem, law: Density, x: Array, row: Columns, _: Ar
     return law.score_moments(problem, x, basis, row)
 
 
-def _information_along(
-    problem: Problem, law: Law, x: Array, row: Columns, i: Array, basis: Array, directions: Array
-) -> tuple:
-    matrix, mass = _row_information(problem, law, x, row, i, (basis @ directions[i])[:, None])
-    return matrix[0, 0], mass
+def _leverage(problem: Problem, law: Law, x: Array, row: Columns, i: Array, axes: Array) -> tuple:
+    """The information along the score, which is its one eigenvector."""
+    score = jax.grad(lambda x: problem.model(problem.flat(x), *row))(x) @ axes
+    size = score @ score
+    matrix, mass = _row_information(problem, law, x, row, i, (axes @ score)[:, None])
+    return matrix[0, 0] / (size + (size == 0)), mass
 
 
 def simulated_row(problem: Problem, law: Law, x: Array, row: Columns, i: Array, key: Array) -> tuple:

@@ -65,11 +65,8 @@ def inflated_rows(evidence: Evidence, sampling: Sampling, power: float) -> Array
     """Each row's score. With frequency weights the unit is one observation."""
     (root, inverse), scores = _roots(evidence), sampling.centred(evidence.scores)
     shares = sampling.weights if sampling.weighting == "prob" else np.ones(len(scores))
-    if evidence.is_rank_one and sampling.strata is None:  # the score is then the leverage's one eigenvector
-        white = scores @ inverse.T
-        sizes = namespace(white).einsum("ij,ij->i", white, white)
-        leverages = evidence.information_along(white @ inverse) * shares / (sizes + (sizes == 0))
-        return scores * _powers(leverages, power)[:, None]
+    if evidence.is_rank_one and sampling.strata is None:
+        return scores * _powers(evidence.leverages(inverse.T) * shares, power)[:, None]
     parts = [
         _inflated(inverse @ matrices @ inverse.T * shares[rows, None, None], scores[rows] @ inverse.T, power)
         for rows, matrices in evidence.blocks(len(scores))

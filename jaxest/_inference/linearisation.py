@@ -47,7 +47,7 @@ class Linearisation:
 
     @property
     def variance(self) -> Array:
-        variance = ((self.factor @ self.meat.matrix) * self.factor).sum(-1)
+        variance = namespace(self).einsum("...j,...j->...", self.factor @ self.meat.matrix, self.factor)
         variance = variance if self.unshared is None else variance + self.unshared
         return namespace(self).where(self.barred, np.nan, variance)
 

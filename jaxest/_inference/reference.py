@@ -15,11 +15,12 @@ def wald_tail(statistic: Array, df: Array, denominator_df: Array) -> Array:
         finite = jnp.where(jnp.isinf(denominator_df), 1.0, denominator_df)
         f_tail = betainc(finite / 2, df / 2, finite / (finite + statistic))
         return jnp.where(jnp.isinf(denominator_df), gammaincc(df / 2, statistic / 2), f_tail)
-    from scipy.special import chdtrc, fdtrc
+    from scipy.special import chdtrc, erfc, fdtrc
 
-    return np.where(
-        np.isinf(denominator_df), chdtrc(df, statistic), fdtrc(df, denominator_df, statistic / df)
-    )[()]
+    is_normal = np.isinf(denominator_df)
+    if np.all(is_normal & (df == 1)):  # a hundredth of the time, for a table of many rows
+        return erfc(np.sqrt(statistic / 2 * is_normal * df))
+    return np.where(is_normal, chdtrc(df, statistic), fdtrc(df, denominator_df, statistic / df))[()]
 
 
 def critical_value(level: float, df: Array) -> Array:

@@ -44,6 +44,8 @@ class Leaf:
             names or range(size)
             for names, size in zip(self.axis_labels or itertools.repeat(None), self.shape)
         ]
+        if len(axes) == 1 and not self.fixed:  # predictions have millions
+            return [f"{stem}[{name}]" for name in axes[0]]
         cells: Iterable[tuple[str, ...]] = itertools.product(*(map(str, axis) for axis in axes))
         if self.symmetric:
             cells = itertools.compress(cells, (i[-1] <= i[-2] for i in np.ndindex(self.shape)))

@@ -32,6 +32,14 @@ class Products(NamedTuple):
                 values[rows, term] = math.prod(columns[name][rows] for name in names)
         return values
 
+    def slopes(self, columns: Mapping[str, Array], name: str) -> Array:
+        """Of each term in one column, which a term holds at most once."""
+        slopes = np.zeros((len(columns[name]), len(self.factors)))
+        for term, names in enumerate(self.factors):
+            if name in names:
+                slopes[:, term] = math.prod(columns[other] for other in names if other != name)
+        return slopes
+
 
 @functools.lru_cache(maxsize=256)
 def products_in(formula: str) -> Products | None:

@@ -58,7 +58,8 @@ def flags(column: Column) -> Array:
 
 
 def require_rows(column: Column, is_valid: Array, fault: str, remedy: str) -> None:
-    if (rows := np.flatnonzero(~is_valid.reshape(len(is_valid), -1).all(1))).size:
+    if not is_valid.all():
+        rows = np.flatnonzero(~is_valid.reshape(len(is_valid), -1).all(1))
         raise ValueError(f"Found {fault} in {column.title}, {rows_phrase(rows)}. {remedy}")
 
 

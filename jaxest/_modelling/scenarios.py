@@ -11,6 +11,7 @@ from jaxest._arrays import Array, is_traced, namespace
 from jaxest._inputs.columns import Column
 from jaxest._inputs.formulas import Matrix
 from jaxest._inputs.groups import Mask
+from jaxest._inputs.products import Products
 from jaxest._inputs.sampling import Sampling
 from jaxest._inputs.table import Table
 from jaxest._inputs.wording import listing, rows_phrase
@@ -80,7 +81,10 @@ class Scenario:
         if column.traced and not is_index:
             return None
         rows = self.sampling.positions(np.arange(len(self.sampling.weights)))
-        levels = column.levels(rows if is_traced(self.sampling) else rows[self.sampling.weights > 0])
+        rows = rows if is_traced(self.sampling) else rows[self.sampling.weights > 0]
+        if not (is_index or is_coded) and len(column.levels(rows[:100])) > 2:
+            return None
+        levels = column.levels(rows)
         if (is_index or is_coded) and len(levels) < 2:
             raise ValueError(f"There is no contrast for {column.title}, which has one level.")
         if not (is_index or is_coded or len(levels) == 2):
@@ -148,6 +152,8 @@ def _shown(value: Any) -> str:
 
 def _slopes(matrix: Matrix, columns: Mapping[Any, Column], name: str) -> Array:
     """Formulaic computes in NumPy, so its terms are differenced, with Richardson's extrapolation."""
+    if isinstance(matrix.spec, Products):
+        return matrix.spec.slopes({own: columns[own].floats for own in matrix.sources}, name)
     values, x = matrix.rebuild(columns), columns[name].floats
     spread = np.nanstd(x) if np.nanmax(x) > np.nanmin(x) else np.nanmax(abs(x)) or 1.0
     step = 1e-4 * (np.minimum(x, spread) if np.nanmin(x) > 1e-5 * spread else spread)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxest._arrays import Array, norm, to_host
 from jaxest._resampling.inverses import invert
@@ -186,16 +187,20 @@ def _refine(
     """Newton steps with backtracking. Returns the points, which of them are refits, and the last Hessians."""
     (refits, most_passes), (size, k) = shared, z.shape
 
-    def advance(everyone: _Progress) -> _Progress:
-        which = jnp.flatnonzero(everyone.active, size=refits.block, fill_value=size)
-        old, own_weights = jax.tree.map(lambda a: a.at[which].get(mode="clip"), (everyone, weights))
-        new = _newton_pass(refits, old, own_weights)
-        new = new._replace(active=new.active & (new.passes < most_passes))
-        return jax.tree.map(lambda a, b: a.at[which].set(b, mode="drop"), everyone, new)
-
     active, no, passes = wanted & ~done, jnp.zeros(size, bool), jnp.zeros(size, int)
     first = _Progress(z, jnp.zeros_like(z), lowest, passes, active, done, no, jnp.zeros((size, k, k)))
-    last = lax.while_loop(lambda progress: progress.active.any(), advance, first)
+    # In one array, the state takes one gather and one scatter, which are slow to compile.
+    packed = jax.vmap(lambda own: ravel_pytree(own)[0])
+    unpacked = jax.vmap(ravel_pytree(jax.tree.map(lambda rows: rows[0], first))[1])
+
+    def advance(everyone: Array) -> Array:
+        which = jnp.flatnonzero(unpacked(everyone).active, size=refits.block, fill_value=size)
+        old, own_weights = (rows.at[which].get(mode="clip") for rows in (everyone, weights))
+        new = _newton_pass(refits, unpacked(old), own_weights)
+        new = new._replace(active=new.active & (new.passes < most_passes))
+        return everyone.at[which].set(packed(new), mode="drop")
+
+    last = unpacked(lax.while_loop(lambda everyone: unpacked(everyone).active.any(), advance, packed(first)))
     # A march goes on in like steps, so the full solver may take it up nearer to its end.
     further = (last.best + _STEPS_SKIPPED * (last.z - last.best)) * last.fading[:, None]
     return jnp.where(last.done[:, None], last.z, further), last.done, last.hessian

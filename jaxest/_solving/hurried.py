@@ -86,7 +86,8 @@ def _walk(
         is_near = norm(slope) < xp.minimum(slack * limits.tol, xp.maximum(limits.tol, 1e-4)) * error
         # Where probabilities saturate, rounding can make the gradient zero and the curvature constant.
         is_live = (spread > 1e-6 * found.magnitude / problem.total_weight).all()
-        settled = descended & is_near & (change < limits.steadiness / 2) & is_live
+        has_ended = descended & is_near & (change < limits.steadiness / 2)
+        settled = has_ended & is_live
 
         # Near a regular optimum the steps shrink fast. Where they do not, the full solver may march past it.
         creeps = descended & ~is_first & (before < 0.3 * error) & (norm(slope) > 0.3 * before + 1e-4 * error)
@@ -106,7 +107,7 @@ def _walk(
         may_shorten = ~is_first & (is_convex | ~inside | ~found.is_finite) & (not problem.is_sum_of_squares)
         proceed = (
             (descended | may_shorten)
-            & ~(settled | creeps)
+            & ~(has_ended | creeps)
             & (last.steps + 1 < xp.minimum(limits.max_steps, _MOST_STEPS))
         )
         return choose(descended, ahead, back)._replace(steps=last.steps + 1, proceed=proceed, settled=settled)

@@ -119,12 +119,15 @@ def kde(x: Any, *, bandwidth: float | str = "silverman") -> Curve:
     else:
         check_size("bandwidth", bandwidth, may_be_zero=False)
         width = bandwidth
-    # The square of a normal kernel is a multiple of a narrower one.
-    own, narrow = (stats.gaussian_kde(x, width / sd / factor) for factor in (1, 2**0.5))
 
     def evaluate(at: Array) -> tuple[Array, Array]:
-        values, squares = own(at), narrow(at) / (2 * width * np.sqrt(np.pi))
-        return values, np.sqrt((squares - values**2).clip(0) / (n - 1))
+        sums, squares = np.zeros((2, len(at)))
+        for part in np.array_split(x, min(1 + n * len(at) // 2**15, n)):  # each within the cache
+            kernels = np.exp((at[:, None] - part) ** 2 * (-0.5 / width**2))
+            sums += kernels.sum(1)
+            squares += np.vecdot(kernels, kernels)
+        height = 1 / (width * np.sqrt(2 * np.pi))
+        return height * sums / n, height * np.sqrt((squares / n - (sums / n) ** 2).clip(0) / (n - 1))
 
     def band(values: Array, errors: Array, level: float) -> Array:
         return (values + np.multiply.outer(stats.norm.interval(level), errors)).clip(0)

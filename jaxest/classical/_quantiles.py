@@ -22,7 +22,8 @@ def quantile(x: Any, q: Any = 0.5) -> Estimate:
     >>> jx.classical.quantile(range(1, 21)).conf_int()
     array([[ 6., 15.]])
     """
-    x, shares = sample("x", x), np.atleast_1d(np.asarray(q, float))
+    # SciPy sorts again for each quantile, and is slow at it unless they are in order.
+    x, shares = np.sort(sample("x", x)), np.atleast_1d(np.asarray(q, float))
     if shares.ndim > 1 or not ((shares > 0) & (shares < 1)).all() or not 0 < len(shares) == len(set(shares)):
         raise ValueError(
             f"q= holds different probabilities between 0 and 1, such as 0.5 for the median, not {q!r}."

@@ -34,11 +34,9 @@ def auc(labels: Any, scores: Any, *, cluster: Any = None) -> Estimate:
         raise ValueError(
             f"The error of an AUC needs two positives and two negatives, but the labels have {m:,} and {n:,}."
         )
-    # Each row's placement is the share of the other class that it beats.
-    ranks = stats.rankdata(values, axis=0)
     positives, negatives = (
-        (ranks[rows] - stats.rankdata(values[rows], axis=0)) / others
-        for rows, others in ((is_positive, n), (~is_positive, m))
+        np.column_stack([_placements(own[rows], own[~rows]) for own in values.T])
+        for rows in (is_positive, ~is_positive)
     )
     areas, cov = positives.mean(0), np.atleast_2d(np.cov(positives.T) / m + np.cov(negatives.T) / n)
     df, method = np.inf, "by DeLong's method"
@@ -66,6 +64,13 @@ def auc(labels: Any, scores: Any, *, cluster: Any = None) -> Estimate:
     )
     state = state_of(questions.shaped(areas), cov, "Area under the ROC curve", method, 0.5, df, "auc")
     return Exact(state, Method(intervals, limits, f"against the {reference}", test))
+
+
+def _placements(scores: Array, others: Array) -> Array:
+    """The share of the others that each score beats, with a tie as a half."""
+    order, others, places = np.argsort(scores), np.sort(others), np.empty(len(scores))
+    places[order] = others.searchsorted(scores[order], "left") + others.searchsorted(scores[order], "right")
+    return places / (2 * len(others))
 
 
 def _model_error(area: Array, m: int, n: int) -> Array:

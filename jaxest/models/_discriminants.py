@@ -4,7 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
 from jaxest._arrays import Array, equilibrated
 from jaxest._inputs.columns import Column
@@ -51,8 +51,10 @@ class Discriminant(Result):
             )
         scores = []
         for prior, mean, root in zip(self.priors, self.means, np.linalg.cholesky(self.covariances)):
-            distances = (linalg.solve_triangular(root, (values - mean).T, lower=True) ** 2).sum(0)
-            scores.append(np.log(prior) - np.log(root.diagonal()).sum() - distances / 2)
+            white = (values - mean) @ np.linalg.inv(root).T
+            scores.append(
+                np.log(prior) - np.log(root.diagonal()).sum() - np.einsum("ij,ij->i", white, white) / 2
+            )
         index = x.index if isinstance(x, pd.DataFrame | pd.Series) else None
         return pd.DataFrame(special.softmax(scores, 0).T, index, self.classes)
 
@@ -98,9 +100,7 @@ def discriminant(x: Any, labels: Any, kind: str = "linear") -> Discriminant:
         raise ValueError(f"There is only the class {classes[0]!r}. A discriminant needs two or more.")
     groups, identity = [values[codes == code] for code in range(len(classes))], np.eye(values.shape[1])
     priors, means = np.bincount(codes) / len(codes), np.array([group.mean(0) for group in groups])
-    covariances = np.array(
-        [(group - mean).T @ (group - mean) / len(group) for group, mean in zip(groups, means)]
-    )
+    covariances = np.array([own.T @ own / len(own) for own in map(np.subtract, groups, means)])
     if kind != "quadratic":
         pooled = np.tensordot(priors, covariances, 1)
         shared = {
