@@ -56,6 +56,42 @@ def test_the_same_replicates_on_one_device_on_four_and_on_two_hosts(tmp_path):
     assert_allclose(four["streamed"], sm.Logit(y, x).fit(disp=0).params, rtol=1e-7)
 
 
+def plan_for_accelerators(monkeypatch, memory):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jaxest.") and hasattr(module, "on_cpu"):
+            monkeypatch.setattr(module, "on_cpu", lambda: False)
+    monkeypatch.setattr(devices, "memory", lambda: memory)
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+def test_the_plan_for_accelerators_lowers_for_cuda_and_keeps_its_draws_there(monkeypatch):
+    calls, run = [], devices.Kernel.__call__
+
+    def recorded(kernel, *arguments):
+        calls.append((kernel, arguments))
+        return run(kernel, *arguments)
+
+    plan_for_accelerators(monkeypatch, 2**30)
+    monkeypatch.setattr(devices.Kernel, "__call__", recorded)
+    x, y = large_data()
+    try:
+        jx.mle(logit, np.zeros(3), {"x": x[:1000], "y": y[:1000]}, missing="drop").bootstrap(10_000)
+        jx.mle(simple_logit, {"a": 0.0, "b": 0.0}, D2).bootstrap(20)  # some need the full solver
+        jx.study(
+            lambda key: jax.random.normal(key, (1000,)), lambda y: jx.mle(unit_normal, 0.0, y), 0.0, 2000
+        )
+        assert len(calls) < 40
+        with jax.enable_x64(True):
+            for kernel, (shared, *each) in dict(calls).items():
+                text = jax.export.export(kernel._nested, platforms=["cuda"])(shared, *each).mlir_module()
+                assert "callback" not in text and "lapack" not in text
+                # The host sends each replicate's number, and never its rows.
+                assert all(a.size <= 3 * len(a) for a in each if isinstance(a, np.ndarray))
+    finally:
+        jax.clear_caches()
+
+
 @pytest.mark.slow
 def test_the_plan_for_accelerators_gives_the_same_replicates(monkeypatch):
     def results():
@@ -70,11 +106,7 @@ def test_the_plan_for_accelerators_gives_the_same_replicates(monkeypatch):
         ).replicates.T, study.records().estimate
 
     on_cpu = results()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("jaxest.") and hasattr(module, "on_cpu"):
-            monkeypatch.setattr(module, "on_cpu", lambda: False)
-    monkeypatch.setattr(devices, "memory", lambda: 2**25)
-    jax.clear_caches()
+    plan_for_accelerators(monkeypatch, 2**25)
     try:
         for ours, expected in zip(results(), on_cpu):
             assert_allclose(ours, expected, atol=1e-4)
