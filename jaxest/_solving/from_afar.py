@@ -11,7 +11,7 @@ from jaxest._solving.verdict import CONVERGED, Solution
 
 def solve_from_afar(problem: Problem, start: Array, limits: Limits, closer: Array | None = None) -> Solution:
     if closer is None:
-        closer = approach(problem, start) if problem.is_sum_of_squares else start
+        closer = approach(problem, start)
     is_plain = problem.per_row and problem.joint is None and not problem.may_have_kinks
     if is_plain and (found := solve_hurried(problem, closer, limits)).status == CONVERGED:
         return found

@@ -43,7 +43,10 @@ def approach(problem: Problem, start: Array) -> Array:
     """A point within about a hundredth of a standard error of an optimum, if the steps get so far.
 
     A long step can jump a pole, as of a x / (b + x). If a sign has changed, a path that keeps them competes.
+    Other problems than nonlinear sums of squares keep their start.
     """
+    if not problem.is_sum_of_squares or problem.is_linear:
+        return start
     xp, bold = namespace(start), descend(problem, start)
 
     def compete() -> _Approach:

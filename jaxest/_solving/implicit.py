@@ -18,9 +18,7 @@ from jaxest._solving.verdict import CONVERGED, Solution
 def solve_traced(problem: Problem, start: Array, limits: Limits) -> Solution:
     """`solve`, with derivatives of any order in the data, the weights and the model's closure."""
     frozen, start = lax.stop_gradient((problem, start))
-    found = solve_with_retries(
-        frozen, start, approach(frozen, start) if problem.is_sum_of_squares else start, limits
-    )
+    found = solve_with_retries(frozen, start, approach(frozen, start), limits)
     valid = (found.status == CONVERGED) & ~found.at_kink.any()
     root, k = jnp.nan_to_num(found.root), len(start)
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxest._arrays import Array
 from jaxest._solving.problem import Axes, Columns, Problem, along
+from jaxest._tracing.taps import is_affine
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +25,10 @@ class MomentProblem(Problem):
     @property
     def is_sum_of_squares(self) -> bool:
         return True
+
+    @property
+    def is_linear(self) -> bool:
+        return self.chart is None and self.whitener_of is None and is_affine(self.model.program)
 
     @property
     def piece_length(self) -> None:
@@ -83,8 +89,11 @@ class MomentProblem(Problem):
         return jax.vmap(to_x)(sum(parts))[0]
 
     def sums(self, x: Array, basis: Array, axes: Axes | None = None) -> tuple[Array, ...]:
-        total, slopes, spread = self._totals(x, basis)
-        if self.whitener_of is None:
+        total, raw, spread = self._totals(x, np.eye(len(x)))
+        slopes = basis.T @ raw
+        if self.is_linear:
+            value, gradient, hessian = total @ total / 2, raw @ total, slopes @ slopes.T
+        elif self.whitener_of is None:
             pull = total @ self.whitener
 
             def block(columns: Columns, weights: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jaxest._tracing import devices
 from jaxest._tracing.blocks import block_length, on_cpu, sum_blocks
 from jaxest._tracing.capture import Captured, programs_in
 from jaxest._tracing.streams import Pieces, Stream
-from jaxest._tracing.taps import Taps, scores_and_hessian, tap_derivatives, usable_taps
+from jaxest._tracing.taps import Taps, is_affine, scores_and_hessian, tap_derivatives, usable_taps
 
 Columns = tuple[Array, ...]
 
@@ -97,6 +97,12 @@ class Problem:
     @property
     def is_sum_of_squares(self) -> bool:
         return self.residual is not None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a sum of squares of affine functions, with nothing added."""
+        is_bare = self.chart is None and self.extra is None and self.spring is None
+        return is_bare and self.residual is not None and is_affine(self.residual.program)
 
     def resident_if_possible(self) -> Self:
         """For work that makes many passes, and needs a few times the data's size."""

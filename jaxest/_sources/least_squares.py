@@ -53,6 +53,12 @@ class LeastSquares(Optimum):
         misfit = self.rss if self.is_absolute else n * (1 + namespace(self.rss, n).log(self.rss / n))
         return -(misfit + n * np.log(2 * np.pi)) / 2 - to_host(self.log_sigmas), k + (not self.is_absolute)
 
+    def evidence(self, sampling: Sampling) -> ModelEvidence:
+        evidence = super().evidence(sampling)
+        if self.problem.is_linear and self.problem.per_row:  # J'J is the Hessian, which the root whitens
+            evidence.expected = namespace(self.root).diag(1.0 * (self.root != 0).any(0))
+        return evidence
+
     def evidence_at(self, x: Array, basis: Array, sampling: Sampling) -> ModelEvidence:
         evidence = super().evidence_at(x, basis, sampling)
         if not self.is_absolute and self.law is not None:

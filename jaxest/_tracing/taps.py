@@ -121,23 +121,33 @@ def usable_taps(program: Program) -> Taps | None:
     return taps if 0 < len(taps.shared) <= _MOST_TAPS else None
 
 
-def _find_taps(program: Program) -> Taps:
-    """A small set of variables, affine in the parameters, that every path to the output passes through."""
+@functools.lru_cache(maxsize=256)
+def is_affine(program: Program) -> bool:
+    """In the parameters."""
+    return not _affine_part(program)[0]
+
+
+def _affine_part(program: Program) -> tuple[list[JaxprEqn], dict[Var, bool], set[Var]]:
+    """The equations at which it ends, its variables, and all the variables that depend on the row."""
     jaxpr = program.closed.jaxpr
     parameters, *row = jaxpr.invars[program.closure_size :]
-    eqns = needed_for(jaxpr.eqns, jaxpr.outvars)
     affine, by_row, moving = {parameters: True}, set(row), moved_by(jaxpr, parameters)
 
     def carry(eqn: JaxprEqn) -> list[bool] | None:
-        is_affine = all(var in affine for var in moving.intersection(variables(eqn.invars)))
-        return [True] * len(eqn.outvars) if is_affine else None
+        is_carried = all(var in affine for var in moving.intersection(variables(eqn.invars)))
+        return [True] * len(eqn.outvars) if is_carried else None
 
-    ends = linear_ends(eqns, affine, by_row, carry)
+    return list(linear_ends(needed_for(jaxpr.eqns, jaxpr.outvars), affine, by_row, carry)), affine, by_row
+
+
+def _find_taps(program: Program) -> Taps:
+    """A small set of variables, affine in the parameters, that every path to the output passes through."""
+    jaxpr, (ends, affine, by_row) = program.closed.jaxpr, _affine_part(program)
     cut = {var: None for eqn in ends for var in variables(eqn.invars) if var in affine}
     cut.update((var, None) for var in variables(jaxpr.outvars) if var in affine)
 
     # Move the cut back wherever that does not widen it: y * eta and eta are one tap, not two.
-    for eqn in reversed(eqns):
+    for eqn in reversed(needed_for(jaxpr.eqns, jaxpr.outvars)):
         outputs = [var for var in eqn.outvars if var in cut]
         parents = {var: None for var in variables(eqn.invars) if var in affine and var not in cut}
         if outputs and sum(map(_size, parents)) <= sum(map(_size, outputs)):
