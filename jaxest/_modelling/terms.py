@@ -133,9 +133,9 @@ def _log_ordered(distribution: Any, response: Array) -> Array:
     none = jnp.zeros_like(gaps[..., :1])
     below = jnp.concatenate([jax.nn.log_sigmoid(gaps), none], -1)
     above = jnp.concatenate([none, jax.nn.log_sigmoid(-gaps)], -1)
-    widths = jnp.diff(distribution.cutpoints) + none
-    between = jnp.concatenate([none, jnp.log(-jnp.expm1(-widths)), none], -1)
     is_chosen = response[..., None] == jnp.arange(below.shape[-1])
+    widths = jnp.where(is_chosen[..., 1:-1], jnp.diff(distribution.cutpoints), 1.0)  # others may be 0
+    between = jnp.pad(jnp.log(-jnp.expm1(-widths)), [(0, 0)] * (widths.ndim - 1) + [(1, 1)])
     return jnp.where(is_chosen, below + above + between, 0.0).sum(-1)
 
 

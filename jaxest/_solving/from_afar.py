@@ -12,7 +12,6 @@ from jaxest._solving.verdict import CONVERGED, Solution
 def solve_from_afar(problem: Problem, start: Array, limits: Limits, closer: Array | None = None) -> Solution:
     if closer is None:
         closer = approach(problem, start)
-    is_plain = problem.per_row and problem.joint is None and not problem.may_have_kinks
-    if is_plain and (found := solve_hurried(problem, closer, limits)).status == CONVERGED:
+    if problem.is_plain and (found := solve_hurried(problem, closer, limits)).status == CONVERGED:
         return found
     return solve_with_retries(problem, start, closer, limits)

@@ -77,6 +77,11 @@ class Problem:
         return any(program.may_have_kinks for program in programs_in(self.model, self.extra, self.spring))
 
     @property
+    def is_plain(self) -> bool:
+        """Whether an eager search should try plain Newton steps first."""
+        return self.per_row and self.joint is None and not self.may_have_kinks
+
+    @property
     def is_long(self) -> bool:
         """Whether a pass takes long enough to be worth compiling with care."""
         return self.per_row and len(self.weights) >= _LONG

@@ -5,20 +5,22 @@ spring's pull is the slope of the profile there. Moving the spring's anchor make
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxest._arrays import Array, choose, is_traced, namespace, norm, to_host, while_loop
+from jaxest._arrays import Array, choose, is_traced, namespace, norm, to_host, transformed, while_loop
+from jaxest._solving.hurried import solve_hurried
 from jaxest._solving.newton import Limits
 from jaxest._solving.passes import evaluate
 from jaxest._solving.problem import Problem, along
 from jaxest._solving.quadratic import first_frame
 from jaxest._solving.solve import solve, solve_compiled
 from jaxest._solving.steps import locate
-from jaxest._solving.verdict import Solution
+from jaxest._solving.verdict import CONVERGED, Solution
 
 
 @jax.tree_util.register_dataclass
@@ -83,10 +85,12 @@ def linearised(problem: Problem, fn: Callable[[Array], Array], x: Array, axes: A
     return to_host(_linearised(problem, fn, x, axes))
 
 
-def pull(problem: Problem, spring: Spring, start: Array, limits: Limits) -> Pulled:
-    found = (solve_compiled if is_traced(start) else solve)(
-        dataclasses.replace(problem, spring=spring), start, limits
-    )
+def pull(problem: Problem, spring: Spring, start: Array, limits: Limits, *, hurries: bool = False) -> Pulled:
+    """If it `hurries`, the result is sound only at a clearly regular optimum."""
+    solver = solve_hurried if hurries else solve_compiled if is_traced(start) else solve
+    found = solver(dataclasses.replace(problem, spring=spring), start, limits)
+    if hurries and found.status != CONVERGED:
+        found = found._replace(value=np.nan * found.value)
     values = linearised(problem, spring.fn, found.x, np.eye(len(start)))[0]
     stretch = spring.root @ (values - spring.anchor)
     return Pulled(found._replace(value=found.value - stretch @ stretch / 2), values, -stretch @ spring.root)
@@ -113,12 +117,30 @@ def restricted_optimum(
     problem: Problem, fn: Callable[[Array], Array], solution: Solution, around: Surroundings, limits: Limits
 ) -> tuple[Solution, Array]:
     """The optimum subject to `fn(flat)` = 0 by the method of multipliers, and whether it was found."""
+    search = functools.partial(_tightened, problem, fn, solution, around, limits)
+    if problem.is_plain and not transformed() and not solution.at_bound.any():
+        found, is_met = search(hurries=True)
+        if is_met:
+            return found, is_met
+    return search(hurries=False)
+
+
+def _tightened(
+    problem: Problem,
+    fn: Callable[[Array], Array],
+    solution: Solution,
+    around: Surroundings,
+    limits: Limits,
+    *,
+    hurries: bool,
+) -> tuple[Solution, Array]:
+    """A soft spring first leads the full solver along a curved restriction. Plain steps need no lead."""
     values, slopes = linearised(problem, fn, around.start, around.axes)
     xp, ruler = namespace(values, around), whitening(slopes)[0]
 
     def tighten(state: _Tightening) -> _Tightening:
         spring = Spring(fn, state.anchor, ruler * (state.stiffness * around.unit) ** 0.5)
-        found = pull(problem, spring, state.last.solution.near, limits)
+        found = pull(problem, spring, state.last.solution.near, limits, hurries=hurries)
         gap = norm(ruler @ found.values)
         stiffer = xp.where(gap > 1e-3 * state.gap, 100.0, 1.0)
         anchor = (state.anchor - found.values) / stiffer
@@ -132,7 +154,9 @@ def restricted_optimum(
         )
 
     begun = Pulled(solution._replace(near=around.start), values, 0 * values)
-    first = _Tightening(begun, 0 * values, 10 * xp.ones(()), norm(ruler @ values), xp.zeros((), int))
+    first = _Tightening(
+        begun, 0 * values, (3e4 if hurries else 10) * xp.ones(()), norm(ruler @ values), xp.zeros((), int)
+    )
     last = while_loop(is_open, tighten, first)
     found = last.last
     # What is left is rounding, unless the restrictions contradict each other or lie out of range.

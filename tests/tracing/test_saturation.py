@@ -90,6 +90,12 @@ def test_a_row_far_below_its_ordered_category_counts_in_full():
     )
     assert_allclose([*fit.flat, -fit.loglik], [*peer.x, peer.fun], 1e-6)
 
+    def with_a_closed_category(p, row):
+        return dist.OrderedLogistic(p["b"] * row["x"], p["cuts"][np.array([0, 0, 1])])
+
+    tied = jx.mle(with_a_closed_category, init, {"x": x, "y": y + (y > 0)}, response="y")
+    assert_allclose(tied.flat, peer.x, 1e-6)
+
 
 def test_the_information_of_a_probit_row_in_the_far_tail():
     for z in (-10.0, -20.0, -40.0):
