@@ -88,39 +88,13 @@ class TappedPass:
     @classmethod
     def of(cls, problem: Problem, taps: Taps, flat: Array, factor: Array, unit: float | None) -> "TappedPass":
         centres, slopes, at_estimate = _linearise_taps(problem, flat, taps)
-        loadings: list[Array | None] = []
-        mixings, reaches = [], []
-        for shared, slope in zip(taps.shared, to_host(slopes)):
-            if shared:
-                loadings.append(None)
-                mixings.append(slope[None] @ factor)
-                reaches.append(norm(mixings[-1]))
-                continue
-            # A tap spans only its own parameters. Whitening them keeps the products well conditioned.
-            own = slope.any(0)
-            own[0] |= not own.any()
-            directions, triangle = np.linalg.qr(factor[own].T)
-            loading = (slope if own.all() else slope[:, own]) @ triangle.T
-            reaches.append(np.einsum("ij,ij->i", loading, loading) ** 0.5)
-            loading /= (largest := reaches[-1].max() or 1.0)
-            loadings.append(loading)
-            mixings.append(directions.T * largest)
-
+        loadings, mixings, reaches = map(list, zip(*(_along(slope, factor) for slope in to_host(slopes))))
         magnitudes = [abs(derivative) for derivative in to_host(at_estimate)]
         pairs = zip(itertools.combinations_with_replacement(reaches, 2), magnitudes[1 + len(reaches) :])
         parts = sum(to_host(problem.weights) @ (left * right * bends) for (left, right), bends in pairs)
         is_safe = unit is not None and on_cpu() and parts < _MOST_CANCELLED * unit * factor.shape[1]
-        sizes = np.array([magnitude.max() or 1.0 for magnitude in magnitudes])
-        return cls(
-            problem,
-            centres,
-            loadings,
-            mixings,
-            at_estimate,
-            sizes,
-            taps,
-            np.float32 if is_safe else np.float64,
-        )
+        sizes, rough = np.array([own.max() or 1.0 for own in magnitudes]), np.float32 if is_safe else float
+        return cls(problem, centres, loadings, mixings, at_estimate, sizes, taps, rough)
 
     def __call__(self, z: Array | None, weights: Array) -> Derivatives:
         # A block of rows holds a few numbers for each replicate, and the products of its loadings.
@@ -185,6 +159,20 @@ class TappedPass:
         mixing = jnp.concatenate(self.mixings)
         half = jnp.tensordot(mixing.T, full, 1).swapaxes(0, 1)
         return sums[0][0], mixing.T @ jnp.concatenate(sums[1 : 1 + count]), jnp.tensordot(mixing.T, half, 1)
+
+
+def _along(slopes: Array, factor: Array) -> tuple[Array | None, Array, Array]:
+    """A tap's loadings and mixing, and the length of its slope in z in each row."""
+    if slopes.ndim == 1:
+        return None, slopes[None] @ factor, norm(slopes @ factor)
+    # A tap spans only its own parameters. Whitening them keeps the products well conditioned.
+    own = slopes.any(0)
+    own[0] |= not own.any()
+    directions, triangle = np.linalg.qr(factor[own].T)
+    loadings = (slopes if own.all() else slopes[:, own]) @ triangle.T
+    reaches = np.einsum("ij,ij->i", loadings, loadings) ** 0.5
+    loadings /= (largest := reaches.max() or 1.0)
+    return loadings, directions.T * largest, reaches
 
 
 def _turned(loadings: list[Array | None]) -> list[Array | None]:

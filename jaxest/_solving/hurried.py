@@ -58,7 +58,7 @@ def _walk(
     evaluate: Callable[[Array], Evaluation], problem: Problem, start: Array, limits: Limits
 ) -> Solution:
     xp, k = namespace(start), len(start)
-    # Digits are lost as the square of this. Eagerly the full solver compiles nothing more, so it is cheap.
+    # Digits are lost as the square of this. Eagerly the full solver is cheap, so less is risked.
     most_inflation = 1e3 if xp is np else 1e4
     spares_passes = problem.is_long and not problem.may_have_kinks
 
@@ -77,10 +77,8 @@ def _walk(
         # Where the objective is not convex there may be several optima, and the full solver's is the answer.
         is_convex = is_firm & (is_first | ((fall >= least - blur) & (fall <= most + blur)))
         descended = inside & is_convex & (is_first | (fall >= most / 8 - blur))
-        change, before = (
-            abs(triangle.diagonal() * scale / last.pivots - 1).max(),
-            norm(last.gradient @ last.root),
-        )
+        change = abs(triangle.diagonal() * scale / last.pivots - 1).max()
+        before = norm(last.gradient @ last.root)
         # The last step is not evaluated. It may be longer if the curvature will change by under `tol`.
         slack = xp.clip(before / error / (change + EPS), 1, 1e4) if spares_passes else 1
         is_near = norm(slope) < xp.minimum(slack * limits.tol, xp.maximum(limits.tol, 1e-4)) * error
