@@ -101,7 +101,7 @@ def _sizes(derivatives: PlainPass | TappedPass, k: int) -> tuple[int, int]:
     n = len(derivatives.problem.weights)
     held = n * (k if isinstance(derivatives, PlainPass) and not derivatives.problem.per_row else 1)
     held = max(held, 32 * derivatives.problem.breadth)
-    (wanted, most), budget = (64 if n < 2000 else 32, 1024) if on_cpu() else (2**12, 2**15), room()
+    (wanted, most), budget = (64, 1024) if on_cpu() else (2**12, 2**15), room()
     block = power_of_two(min(wanted, budget // max(held, 4 * k * k)))
     return block, max(block, power_of_two(min(most, budget // 4 // max(n, 4 * k * k))))
 

@@ -1,4 +1,4 @@
-"""Forms of sorting and of random bits that give XLA's values, in a fraction of its time on a CPU."""
+"""Forms of sorting and of random draws that give XLA's values, in a fraction of its time on a CPU."""
 
 import math
 from typing import Any
@@ -21,6 +21,10 @@ def faster_on_cpu(eqn: JaxprEqn, inputs: list[Array]) -> list[Array]:
     if name == "random_bits" and len(shape := eqn.params["shape"]) > 1:
         # Threefry counts through the flat array. With a short last axis it compiles and runs far slower.
         return [bind(eqn, inputs, shape=(math.prod(shape),))[0].reshape(aval(eqn.outvars[0]).shape)]
+    if name == "erf_inv":
+        # Fused into whatever joins the normal draws, it loses its vectors and is repeated for each use.
+        flat = bind(eqn, [inputs[0].ravel()])[0]
+        return [jax.lax.optimization_barrier(flat).reshape(inputs[0].shape)]
     return bind(eqn, inputs)
 
 
