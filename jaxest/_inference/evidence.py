@@ -148,11 +148,8 @@ class ModelEvidence(Evidence):
 
     @property
     def is_rank_one(self) -> bool:  # type: ignore[override]
-        problem, taps = self.problem, self.problem.taps
-        has_one_tap = taps is not None and len(taps.shared) == 1
-        return (
-            problem.per_row and not problem.shares_extra and (has_one_tap or isinstance(self.law, Gaussian))
-        )
+        has_one_direction = self.problem.has_one_tap or isinstance(self.law, Gaussian)
+        return has_one_direction and self.problem.per_row and not self.problem.shares_extra
 
     def leverages(self, axes: Array) -> Array:
         parts = [values for _, values in self.on_all_rows(_leverage, 1, self.basis @ axes)]

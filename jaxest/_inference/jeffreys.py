@@ -13,7 +13,7 @@ from jaxest._solving.problem import Columns, Problem
 from jaxest._tracing.capture import Captured
 from jaxest._tracing.jaxprs import moved_by
 from jaxest._tracing.modes import in_both_modes
-from jaxest._tracing.taps import Taps, usable_taps
+from jaxest._tracing.taps import Taps
 
 _LEAST_WEIGHT = 1e-20
 
@@ -24,7 +24,7 @@ def log_jeffreys(
 ) -> Array:
     """Of the information along `basis`: the expected one, or the observed if there is no `law`."""
     present = weights > _LEAST_WEIGHT
-    taps = usable_taps(problem.model.program) if problem.per_row else None
+    taps = problem.taps
     if taps is not None and (law is None or _ignores_response(problem, law, taps)):
         information = _through_taps(
             problem, law, taps, basis, flat, problem.counted(columns, present), weights

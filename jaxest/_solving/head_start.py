@@ -41,8 +41,8 @@ def subsample(problem: Problem, size: int) -> Problem:
 
 def solve_with_head_start(problem: Problem, start: Array, limits: Limits) -> Solution:
     """The usual search takes over if the problem is small, or if anything on the way is irregular."""
-    n, k, size, taps = len(problem.weights), len(start), problem.piece_length, problem.taps
-    is_narrow = k <= _MOST_NEWTON and taps is not None and len(taps.shared) == 1
+    n, k, size = len(problem.weights), len(start), problem.piece_length
+    is_narrow = k <= _MOST_NEWTON and problem.has_one_tap
     is_costly = n * k**2 >= _LEAST_WORK or problem.joint is not None
     if size is None or problem.extra is not None or not (is_narrow or is_costly):
         return solve_from_afar(problem, start, limits)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxest._arrays import Array
 from jaxest._solving.problem import Axes, Columns, Problem, along
@@ -57,12 +56,12 @@ class MomentProblem(Problem):
     def slopes(self, points: Array) -> tuple[Array, Array]:
         return jax.lax.map(lambda x: jax.value_and_grad(self.objective)(x, self.weights != 0), points)
 
-    def _totals(self, x: Array, basis: Array) -> tuple[Array, Array, Array]:
+    def _totals(self, x: Array) -> tuple[Array, Array, Array]:
         """After whitening: the summed moments, their k by m derivatives, and their summed outer products."""
 
         def block(columns: Columns, weights: Array) -> tuple[Array, Array, Array]:
             moments = self.moments(x, columns, weights != 0)
-            whitened, slopes = moments @ self.whitener.T, (self._jacobian(x, columns, weights) @ basis).T
+            whitened, slopes = moments @ self.whitener.T, self._jacobian(x, columns, weights).T
             return weights @ moments, slopes, jnp.tensordot(whitened * weights[:, None], whitened, (0, 0))
 
         total, slopes, spread = self.over_blocks(block, 5 * len(self.whitener))
@@ -89,7 +88,7 @@ class MomentProblem(Problem):
         return jax.vmap(to_x)(sum(parts))[0]
 
     def sums(self, x: Array, basis: Array, axes: Axes | None = None) -> tuple[Array, ...]:
-        total, raw, spread = self._totals(x, np.eye(len(x)))
+        total, raw, spread = self._totals(x)
         slopes = basis.T @ raw
         if self.is_linear:
             value, gradient, hessian = total @ total / 2, raw @ total, slopes @ slopes.T
@@ -113,16 +112,16 @@ class MomentProblem(Problem):
 
     def normal_equations(self, x: Array, basis: Array) -> Array:
         if self.whitener_of is None:
-            both = jnp.vstack(self._totals(x, basis)[:2])
+            total, slopes, _ = self._totals(x)
+            both = jnp.vstack([total, basis.T @ slopes])
         else:
             both = jnp.vstack(along(lambda x: self._whitened(x, self.weights != 0), x, basis))
         return both @ both.T
 
     def scores(self, x: Array, basis: Array) -> Array:
         """-G' W g for each row's moments g, with the Jacobian G of their sum."""
-        return (
-            -self.moments(x, self.columns, self.weights != 0) @ (self._totals(x, basis)[1] @ self.whitener).T
-        )
+        slopes = basis.T @ self._totals(x)[1]
+        return -self.moments(x, self.columns, self.weights != 0) @ (slopes @ self.whitener).T
 
 
 @jax.jit

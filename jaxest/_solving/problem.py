@@ -188,6 +188,10 @@ class Problem:
     def taps(self) -> Taps | None:
         return usable_taps(self.model.program) if self.per_row and isinstance(self.model, Captured) else None
 
+    @property
+    def has_one_tap(self) -> bool:
+        return (taps := self.taps) is not None and len(taps.shared) == 1
+
     def sums(self, x: Array, basis: Array, axes: Axes | None = None) -> tuple[Array, ...]:
         """The fields of an `Evaluation`, without `added`. `axes` says that the basis is theirs."""
         axes, taps = axes if self.chart is None else None, self.taps
